@@ -1,0 +1,98 @@
+"""A model's files, and the facts in them that need no weights."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+from .errors import StartupError
+from .settings import ModelConfig
+
+METADATA = ["config.json", "generation_config.json", "tokenizer*.json", "special_tokens_map.json", "*.jinja"]
+WEIGHTS = ["model*.safetensors", "model.safetensors.index.json"]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    settings: ModelConfig
+    folder: Path
+
+    @classmethod
+    def open(cls, settings: ModelConfig) -> Self:
+        """Downloads the small files only; `weight_files` fetches the rest."""
+        local = Path(settings.model).expanduser()
+        checkpoint = cls(settings, local if local.is_dir() else _download(settings.model, METADATA, "tokenizer.json"))
+        for name in ("config.json", "tokenizer.json"):
+            if not (checkpoint.folder / name).is_file():
+                raise StartupError(f"{settings.model} has no {name}, so it is not a model that splitserve can load")
+        return checkpoint
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        """An absent file reads as empty."""
+        path = self.folder / name
+        try:
+            return json.loads(path.read_bytes()) if path.is_file() else {}
+        except ValueError as error:
+            raise StartupError(f"{path} is not valid JSON: {error}") from None
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        return self.read_json("config.json")
+
+    @cached_property
+    def generation_config(self) -> dict[str, Any]:
+        return self.read_json("generation_config.json")
+
+    @property
+    def vocab_size(self) -> int:
+        return self._required("vocab_size")
+
+    @cached_property
+    def max_model_len(self) -> int:
+        trained, wanted = self._required("max_position_embeddings"), self.settings.max_model_len
+        if wanted is not None and wanted > trained:
+            raise StartupError(f"--max-model-len {wanted} is more than the model's context of {trained} tokens")
+        return wanted or trained
+
+    @cached_property
+    def config_digest(self) -> str:
+        return hashlib.sha256(json.dumps(self.config, sort_keys=True).encode()).hexdigest()[:16]
+
+    @cached_property
+    def tokenizer_digest(self) -> str:
+        return hashlib.sha256((self.folder / "tokenizer.json").read_bytes()).hexdigest()[:16]
+
+    def weight_files(self) -> list[Path]:
+        """The safetensors shards, downloaded if they are not here yet."""
+        if self._shards() is None and not Path(self.settings.model).expanduser().is_dir():
+            _download(self.settings.model, WEIGHTS, revision=self.folder.name)
+        if (shards := self._shards()) is None:
+            raise StartupError(f"{self.settings.model} has no complete model.safetensors weights")
+        return shards
+
+    def _shards(self) -> list[Path] | None:
+        names = set(self.read_json("model.safetensors.index.json").get("weight_map", {}).values())
+        paths = [self.folder / name for name in sorted(names) or ["model.safetensors"]]
+        return paths if all(path.is_file() for path in paths) else None
+
+    def _required(self, key: str) -> int:
+        if not isinstance(value := self.config.get(key), int):
+            kind = self.config.get("model_type", "unknown")
+            raise StartupError(f"{self.settings.model} ({kind}) is not supported: its config.json has no {key}")
+        return value
+
+
+def _download(name: str, patterns: list[str], proof: str | None = None, revision: str | None = None) -> Path:
+    """With `proof` already in Hugging Face's cache, the network is left alone."""
+    import httpx
+    from huggingface_hub import snapshot_download, try_to_load_from_cache
+
+    try:
+        if proof and isinstance(cached := try_to_load_from_cache(name, proof), str):
+            return Path(cached).parent
+        return Path(snapshot_download(name, allow_patterns=patterns, revision=revision))
+    except (OSError, ValueError, httpx.HTTPError) as error:
+        reason = str(error).strip().splitlines()[0]
+        raise StartupError(f"{name} is neither a folder nor a model that Hugging Face serves: {reason}") from None

@@ -1,0 +1,1 @@
+"""Tensor operations behind one interface, `interface.Backend`: `reference`, `cpu` and `gpu`."""

@@ -1,0 +1,126 @@
+"""What a model and an engine may ask of a device.
+
+Activations are [rows, width] tensors whose dtype is the back end's own affair: a model only passes them from one
+operation to the next. Widths and head sizes are multiples of 16; the vocabulary may have any size.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .batch import Batch
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A linear layer's parameters. A gated one holds gate rows, then up rows, and computes silu(gate) * up."""
+
+    weight: Tensor  # from `Backend.pack`
+    outputs: int  # the result's width: half the rows, if gated
+    gated: bool = False
+    bias: Tensor | None = None  # float32, a value for each row of the unpacked weight
+
+
+class Draws(NamedTuple):
+    """How to sample each row of logits.
+
+    Temperature 0 takes the largest logit, and the lowest id among equals. Otherwise logits are divided by the
+    temperature and filtered by top-k, then top-p over what is left, then min-p; tokens that tie at a cut all stay.
+    The winner has the largest scaled logit plus `reference.gumbel_noise(key, token)`.
+    """
+
+    temperature: Tensor  # [rows] float32
+    top_k: Tensor  # [rows] int32; 0 keeps every token
+    top_p: Tensor  # [rows] float32
+    min_p: Tensor  # [rows] float32
+    keys: Tensor  # [rows] int64
+    allowed: Tensor | None = None  # [rows, ceil(vocabulary / 32)] int32; token t may win if bit t % 32 of word t // 32
+
+
+class Scores(NamedTuple):
+    chosen: Tensor  # [rows] float32
+    top_ids: Tensor  # [rows, top] int64, likeliest first and the lowest id among equals
+    top_values: Tensor  # [rows, top] float32
+
+
+class Backend(ABC):
+    device: torch.device
+    dtype: torch.dtype  # of weights and KV
+    arithmetic: str  # equal names promise equal bits
+    kv_format: str  # names the order of elements in a page
+    weight_format: str | None = None  # names what `pack` makes, if that is worth keeping on disk and mapping
+    tile_rows: int  # most tokens in one of a batch's tiles
+
+    def pack(self, weight: Tensor, gated: bool = False) -> Tensor:
+        """Turns a [rows, inputs] host tensor into a `Matrix.weight`."""
+        return weight.to(self.device, self.dtype)
+
+    def new_pool(self, layers: int, kv_heads: int, blocks: int, block_size: int, head_dim: int) -> Tensor:
+        """Each [block_size, head_dim] page, keys then values, is ordered as `kv_format` says.
+
+        Slots that a sequence has not written may hold anything, NaN included, and must not reach a result.
+        """
+        return torch.empty(layers, kv_heads, blocks, 2, block_size, head_dim, dtype=self.dtype, device=self.device)
+
+    def gather(self, pool: Tensor, blocks: Tensor) -> Tensor:
+        """A contiguous host copy of `pool[:, :, blocks]`; `blocks` is an int64 host tensor."""
+        return pool.index_select(2, blocks)
+
+    def scatter(self, pool: Tensor, blocks: Tensor, pages: Tensor) -> None:
+        """The inverse of `gather`."""
+        pool.index_copy_(2, blocks, pages)
+
+    def run(self, forward: Callable[[Batch], Tensor], batch: Batch) -> Tensor:
+        """`forward(batch)`, valid until the next run.
+
+        A back end may record the operations once and replay them, so `forward` must do nothing but call the
+        operations below, and the batch must come from one `BatchBuffers`.
+        """
+        return forward(batch)
+
+    def rest(self) -> None:  # noqa: B027
+        """Says that no run will follow at once, so that other workers may use the device."""
+
+    @abstractmethod
+    def embed(self, tokens: Tensor, table: Matrix) -> Tensor:
+        """Rows of `table`, as the start of the residual stream."""
+
+    @abstractmethod
+    def norm(self, hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        """RMS norm of the residual stream; `weight` is float32."""
+
+    @abstractmethod
+    def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
+        """`x` comes from `norm`, `attend` or a gated `linear`. A `residual` is added, and may be overwritten."""
+
+    @abstractmethod
+    def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
+        """`linear` with a float32 result, whose rows may be strided."""
+
+    @abstractmethod
+    def select(self, x: Tensor, rows: Tensor) -> Tensor:
+        """A copy of `x[rows]`; there may be no rows."""
+
+    @abstractmethod
+    def rotate_and_cache(self, qkv: Tensor, rotary: Tensor, pages: Tensor, batch: Batch) -> Tensor:
+        """Rotates queries and keys, writes keys and values to `batch.slots` of `pages`, and returns the queries.
+
+        `rotary` is [positions, head_dim] float32, cosines then sines; dimension i pairs with i + head_dim / 2.
+        `pages` is one layer of the pool.
+        """
+
+    @abstractmethod
+    def attend(self, queries: Tensor, pages: Tensor, tiles: Tensor, blocks: Tensor, scale: float) -> Tensor:
+        """Causal grouped-query attention of each tile's rows over its sequence's blocks."""
+
+    @abstractmethod
+    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+        """[rows] int64 ids, always within the vocabulary. `logits` may hold -inf, and is left as it is."""
+
+    @abstractmethod
+    def score(self, logits: Tensor, tokens: Tensor, top: int) -> Scores:
+        """Log-probabilities of int64 `tokens`, one a row, and of each row's `top` likeliest."""

@@ -1,0 +1,1 @@
+"""The worker registry, placement, and the life of a request across workers."""
