@@ -1,0 +1,1 @@
+"""`splitserve bench`: a load generator for any OpenAI-compatible server."""
