@@ -1,0 +1,14 @@
+"""Settings of the OpenAI and Anthropic endpoints."""
+
+from pydantic import Field
+
+from .settings import Settings
+
+
+class ApiConfig(Settings):
+    """How the model appears to clients."""
+
+    served_model_name: str | None = Field(
+        None, min_length=1, description="The model's name in the API; by default MODEL as given"
+    )
+    stream_keepalive: float = Field(10.0, ge=0.05, description="Seconds between the comments that keep a stream open")
