@@ -11,6 +11,7 @@ import msgspec
 from msgspec import Struct
 
 from .errors import BenchError
+from .transport import LeanTransport
 
 TOP_P = 0.95
 
@@ -128,7 +129,7 @@ class Server:
         async with exchange(self.http, "POST", "chat/completions", body) as response:
             partial = b""
             # httpx's own line reader also splits at U+2028 and U+0085, which JSON strings may hold.
-            async for received in response.aiter_bytes():
+            async for received in response.aiter_raw():
                 *lines, partial = (partial + received).split(b"\n")
                 for line in lines:
                     if line.startswith(b"data:") and (payload := line[5:].strip()) != b"[DONE]":
@@ -151,14 +152,10 @@ async def exchange(http: httpx.AsyncClient, method: str, path: str, body: Any = 
 
 
 def open_client(url: httpx.URL, api_key: str | None, timeout: float) -> httpx.AsyncClient:
-    return httpx.AsyncClient(
-        base_url=url,
-        headers={"Accept-Encoding": "identity"} | ({"Authorization": f"Bearer {api_key}"} if api_key else {}),
-        timeout=timeout,
-        # A connection per request: none waits for the pool, and none races the server's idle timeout.
-        limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
-        trust_env=False,  # A proxy from the environment would be measured too.
-    )
+    headers = {"Accept-Encoding": "identity", "Connection": "close"}
+    if api_key:
+        headers["Authorization"] = f"Bearer {api_key}"
+    return httpx.AsyncClient(base_url=url, headers=headers, timeout=timeout, transport=LeanTransport(timeout))
 
 
 async def first_model(http: httpx.AsyncClient) -> str:

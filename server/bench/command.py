@@ -1,12 +1,12 @@
 """The `splitserve bench` command."""
 
-import asyncio
 import secrets
 import sys
 from argparse import Namespace
 from contextlib import AsyncExitStack
 
 import httpx
+import uvloop
 
 from .client import Server, first_model, open_client
 from .errors import BenchError
@@ -30,13 +30,13 @@ def main(argv: list[str]) -> int:
 
 def bench(options: Namespace) -> int:
     urls = chosen_urls(options.urls)
-    runs = [run for path in options.load for run in load(path)]
+    runs = list(dict.fromkeys(run for path in options.load for run in load(path)))  # Files may overlap.
     names = list(dict.fromkeys([*urls, *(run.server for run in runs)]))
     subject = options.ratios_for or names[0]
     if subject not in names:
         raise BenchError(f"--ratios-for takes one of {', '.join(names)}")
     if urls:
-        asyncio.run(add_runs(runs, urls, options))
+        uvloop.run(add_runs(runs, urls, options))
     elif options.json:
         save(runs, options.json)
     comparisons = compare(runs)

@@ -72,6 +72,8 @@ def parse(argv: list[str]) -> argparse.Namespace:
     options = build_parser().parse_intermixed_args(argv)
     if not options.urls and not options.load:
         raise BenchError("give a server's URL, or --load FILE")
+    if not options.urls and any(getattr(options, name) is not None for name in ["workload", "trace", *SIZES]):
+        raise BenchError("workloads, traces and sizes need a server's URL; --load shows whole files")
     if options.api_key and not re.fullmatch(r"[!-~]+", options.api_key):
         raise BenchError("--api-key takes printable ASCII without spaces")
     for path in filter(None, [options.json, options.plot]):
