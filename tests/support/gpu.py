@@ -1,0 +1,19 @@
+"""Where the Triton tests run: on the GPU if there is one, and in Triton's interpreter if not."""
+
+import pytest
+import torch
+
+ON_GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
+# The interpreter's bfloat16 products are wrong.
+DTYPES = [torch.float32, torch.float16, *([torch.bfloat16] if ON_GPU else [])]
+
+# The interpreter computes with NumPy, which warns of the infinities that kernels use on purpose.
+TRITON_MARKS = [pytest.mark.triton, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
+
+
+def gpu_backend(dtype=torch.float32):
+    pytest.importorskip("triton")
+    from splitserve.kernels.gpu.backend import GpuBackend
+
+    return GpuBackend(dtype, DEVICE)
