@@ -86,13 +86,12 @@ class Checkpoint:
 
 def _download(name: str, patterns: list[str], proof: str | None = None, revision: str | None = None) -> Path:
     """With `proof` already in Hugging Face's cache, the network is left alone."""
-    import httpx
     from huggingface_hub import snapshot_download, try_to_load_from_cache
 
     try:
         if proof and isinstance(cached := try_to_load_from_cache(name, proof), str):
             return Path(cached).parent
         return Path(snapshot_download(name, allow_patterns=patterns, revision=revision))
-    except (OSError, ValueError, httpx.HTTPError) as error:
-        reason = str(error).strip().splitlines()[0]
+    except Exception as error:  # the hub's client raises its HTTP library's errors as well as its own
+        reason = str(error).strip().partition("\n")[0]
         raise StartupError(f"{name} is neither a folder nor a model that Hugging Face serves: {reason}") from None

@@ -1,0 +1,1 @@
+"""One file for each model family, written once for every back end."""

@@ -20,3 +20,7 @@ def chain(parent: bytes, tokens: Sequence[int]) -> Iterator[bytes]:
     for start in range(0, len(packed) - step + 1, step):
         parent = hashlib.sha256(parent + packed[start : start + step]).digest()
         yield parent
+
+
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_SIZE)

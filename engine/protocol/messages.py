@@ -29,6 +29,11 @@ class Layout(Struct, frozen=True):
     block_size: int
     kv_format: str
 
+    def difference(self, other: "Layout") -> str | None:
+        """The first field that differs, with both values."""
+        pairs = ((field, getattr(self, field), getattr(other, field)) for field in self.__struct_fields__)
+        return next((f"{field} ({ours!r} and {theirs!r})" for field, ours, theirs in pairs if ours != theirs), None)
+
 
 class WorkerInfo(Struct, frozen=True):
     id: str  # new at each boot, so it is also the worker's epoch
@@ -110,6 +115,17 @@ class Submit(Struct, frozen=True, tag=True):
     request: Request
     generated: list[TokenId] = []
     source: Source | None = None
+
+    def objection(self, vocab_size: int, max_model_len: int) -> str | None:
+        """Why a worker with these limits cannot run this, if it cannot. Kernels trust what passes."""
+        request, thinking = self.request, self.request.thinking
+        markers = [thinking.start, thinking.end, *thinking.closing] if thinking else []
+        lists = (request.prompt, self.generated, request.stop_ids, request.sampling.logit_bias, markers)
+        if (largest := max(max(ids, default=0) for ids in lists)) >= vocab_size:
+            return f"Token id {largest} is outside the vocabulary of {vocab_size}."
+        if (length := len(request.prompt) + max(request.max_tokens, len(self.generated))) > max_model_len:
+            return f"This model's maximum context length is {max_model_len} tokens, but the request needs {length}."
+        return None
 
 
 class Abort(Struct, frozen=True, tag=True):

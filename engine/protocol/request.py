@@ -9,6 +9,7 @@ from msgspec import Meta, Struct
 
 Count = Annotated[int, Meta(ge=0, lt=2**31)]
 TokenId = Count
+Priority = Annotated[int, Meta(ge=-(2**31), lt=2**31)]
 MAX_LOGPROBS = 20
 TopCount = Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)]
 
@@ -31,7 +32,9 @@ class Thinking(Struct, frozen=True):
 
     start: TokenId
     end: TokenId
-    closing: list[TokenId]  # what the engine writes when the budget is spent; holds `end`
+    closing: Annotated[
+        list[TokenId], Meta(min_length=1)
+    ]  # what the engine writes when the budget is spent; holds `end`
     open: bool
     budget: Count | None = None  # tokens between the markers
 
@@ -49,4 +52,4 @@ class Request(Struct, frozen=True, omit_defaults=True):
     response_max_tokens: Count | None = None  # counted from the end of the thought, if there is one
     grammar: str | None = None  # an llguidance grammar, which the answer after the thought must match
     cache_scope: bytes = b""  # from `keys.cache_scope`; KV is shared only within a scope
-    priority: Annotated[int, Meta(ge=-(2**31), lt=2**31)] = 0  # lower runs first
+    priority: Priority = 0  # lower runs first

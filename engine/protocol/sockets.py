@@ -2,6 +2,7 @@
 
 import hashlib
 import hmac
+from collections.abc import Iterator
 from functools import cached_property
 
 import zmq
@@ -13,6 +14,7 @@ from ...configs.settings import LinkConfig
 from .messages import MAX_FRAME_BYTES
 
 QUEUED_MESSAGES = 100_000
+MESSAGES_PER_POLL = 10_000
 
 
 class Sockets:
@@ -39,9 +41,10 @@ class Sockets:
             raise StartupError(f"cannot listen on {address}: {zmq.strerror(error.errno or 0)}") from None
         return socket
 
-    def dial(self, address: str, encrypt: bool = True) -> zmq.Socket:
-        """A DEALER socket, which connects and reconnects in the background."""
+    def dial(self, address: str, encrypt: bool = True, queue: bool = True) -> zmq.Socket:
+        """A DEALER socket, which connects and reconnects in the background, and meanwhile may `queue` its sends."""
         socket = self._socket(zmq.DEALER)
+        socket.immediate = not queue
         if _is_tcp(address):
             if encrypt:
                 socket.curve_serverkey = zmq.curve_public(self._secret("server"))
@@ -87,6 +90,23 @@ class Sockets:
         if (key := self._settings.cluster_key) is None:
             raise StartupError("tcp:// links need a secret: set SPLITSERVE_CLUSTER_KEY to one value on every host")
         return hashlib.scrypt(key.get_secret_value().encode(), salt=b"splitserve", n=2**14, r=8, p=1)
+
+
+def arrivals(socket: zmq.Socket) -> Iterator[list[zmq.Frame]]:
+    """The messages that are here now; a flood is left for the next call, so it cannot hold up a step."""
+    for _ in range(MESSAGES_PER_POLL):
+        if not socket.getsockopt(zmq.EVENTS) & zmq.POLLIN:  # pyright: ignore[reportOperatorIssue]
+            return
+        yield socket.recv_multipart(copy=False)
+
+
+def offer(socket: zmq.Socket, *frames: bytes | memoryview) -> bool:
+    """Sends without waiting, and returns False if the peer is gone or its queue is full."""
+    try:
+        socket.send_multipart(frames, zmq.NOBLOCK, copy=False)
+    except zmq.ZMQError:
+        return False
+    return True
 
 
 def _is_tcp(address: str) -> bool:

@@ -1,0 +1,1 @@
+"""The paged KV cache. Only `pages` holds tensors; the rest is bookkeeping."""

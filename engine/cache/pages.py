@@ -1,0 +1,41 @@
+"""The tensors behind block numbers."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from ...kernels.interface import Backend
+from ..protocol.keys import BLOCK_SIZE
+from .cache import Cache
+from .groups import FullAttention
+
+
+class Pages:
+    def __init__(self, backend: Backend, group: FullAttention, cache: Cache) -> None:
+        self.block_bytes = group.block_bytes(backend.dtype.itemsize)
+        self._backend, self._group, self._offload = backend, group, cache.offload
+        self._pool = backend.new_pool(group.layers, group.kv_heads, cache.pool.size, BLOCK_SIZE, group.head_size)
+        self._host = torch.empty(group.shape(cache.offload.pool.size), dtype=backend.dtype)
+
+    def settled(self) -> Tensor:
+        """The pool, once the copies to and from host memory that are due have been made."""
+        spills, loads = self._offload.take_moves()
+        if spills:
+            self._host.index_copy_(2, _index(spills), self._backend.gather(self._pool, _index(spills.values())))
+        if loads:
+            self._backend.scatter(self._pool, _index(loads), self._host.index_select(2, _index(loads.values())))
+        return self._pool
+
+    def read(self, blocks: Iterable[int]) -> memoryview:
+        """A copy, so the blocks may be reused while it waits to be sent."""
+        return self._backend.gather(self.settled(), _index(blocks)).view(torch.uint8).flatten().numpy().data
+
+    def write(self, blocks: Iterable[int], data: memoryview) -> None:
+        index = _index(blocks)
+        pages = torch.frombuffer(data, dtype=self._backend.dtype).view(self._group.shape(len(index)))
+        self._backend.scatter(self.settled(), index, pages)
+
+
+def _index(blocks: Iterable[int]) -> Tensor:
+    return torch.tensor(list(blocks), dtype=torch.int64)

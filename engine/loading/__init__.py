@@ -1,0 +1,1 @@
+"""From settings to a loaded engine: device, memory budget and weights."""

@@ -1,0 +1,33 @@
+"""Compiles llguidance grammars on a side thread, so that a large schema holds up no stream."""
+
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property, lru_cache
+
+from llguidance import LLMatcher, LLTokenizer
+
+from ...configs.checkpoint import Checkpoint
+
+KEPT_GRAMMARS = 64
+
+
+class Grammars:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint = checkpoint
+        self._thread = ThreadPoolExecutor(1, "grammar")
+        self._compile = lru_cache(KEPT_GRAMMARS)(self._compile_anew)
+
+    def matcher(self, grammar: str, scope: bytes) -> Future[LLMatcher]:
+        """A matcher at the grammar's start. A bad grammar gives one whose `is_error()` is true."""
+        return self._thread.submit(lambda: self._compile(grammar, scope).deep_copy())
+
+    def close(self) -> None:
+        self._thread.shutdown(cancel_futures=True)
+
+    def _compile_anew(self, grammar: str, scope: bytes) -> LLMatcher:
+        # `scope` only keys the cache, so that timing tells one tenant nothing of another's schemas.
+        return LLMatcher(self._tokenizer, grammar, log_level=0)
+
+    @cached_property
+    def _tokenizer(self) -> LLTokenizer:
+        text = (self._checkpoint.folder / "tokenizer.json").read_text(encoding="utf-8")
+        return LLTokenizer(text, n_vocab=self._checkpoint.vocab_size)

@@ -1,0 +1,116 @@
+"""Decides what each step computes. It holds no tensors and no sockets."""
+
+import bisect
+import itertools
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from .cache.cache import Cache
+from .protocol.keys import blocks_for
+from .sequence import Sequence
+
+
+class Chunk(NamedTuple):
+    sequence: Sequence
+    start: int
+    end: int
+    outputs: int  # how many positions, counted from the end, need logits
+
+
+def _rank(sequence: Sequence) -> tuple[int, int]:
+    return sequence.priority, sequence.arrival
+
+
+class Scheduler:
+    """Queued sequences hold no blocks. Running ones take blocks only as their KV is about to be written."""
+
+    def __init__(self, cache: Cache, max_sequences: int, max_tokens: int) -> None:
+        self.cache = cache
+        self.max_sequences, self.max_tokens = max_sequences, max_tokens
+        self.waiting: list[Sequence] = []
+        self.running: list[Sequence] = []
+        self.preemptions = 0
+        self._arrivals = itertools.count()
+
+    def add(self, sequence: Sequence) -> None:
+        sequence.arrival = next(self._arrivals)
+        bisect.insort(self.waiting, sequence, key=_rank)
+
+    def remove(self, sequence: Sequence) -> None:
+        for line in (self.running, self.waiting):
+            if (index := _position(line, sequence)) is not None:
+                del line[index]
+        self.cache.release(sequence)
+
+    def is_running(self, sequence: Sequence) -> bool:
+        return _position(self.running, sequence) is not None
+
+    def admit(self) -> None:
+        """Strictly in order, so a long prompt is never passed over for good."""
+        if not self.waiting:
+            return
+        # Blocks that running sequences will still take, with one of headroom for each stream.
+        promised = sum(blocks_for(len(s.tokens)) - len(s.blocks) + s.streaming for s in self.running)
+        while self.waiting and len(self.running) < self.max_sequences:
+            sequence = self.waiting[0]
+            if promised + self.cache.demand(sequence) > self.cache.pool.available:
+                break
+            bisect.insort(self.running, self.waiting.pop(0), key=_rank)
+            sequence.admitted_at = sequence.admitted_at or time.monotonic()
+            self.cache.reuse(sequence)
+            promised += blocks_for(len(sequence.tokens)) - len(sequence.blocks)
+
+    def is_next(self, sequence: Sequence) -> bool:
+        """Takes what the cache has, and says whether it falls to this sequence to produce its next KV."""
+        self.cache.reuse(sequence)
+        return sequence.computed < len(sequence.tokens) and self.cache.claim(sequence)
+
+    def plan(self) -> list[Chunk]:
+        chunks: list[Chunk] = []
+        tokens, outputs = self.max_tokens, self.max_sequences
+        for sequence in self._candidates():
+            if not tokens or not outputs:
+                break
+            # Each output is a vocabulary-wide row, so a prompt that is being scored goes in slices.
+            start, logits_from = sequence.computed, sequence.logits_from
+            end = min(len(sequence.tokens), start + tokens, max(start, logits_from) + outputs)
+            if self.grow(sequence, end):
+                chunks.append(Chunk(sequence, start, end, max(0, end - max(start, logits_from))))
+                tokens, outputs = tokens - (end - start), outputs - chunks[-1].outputs
+        return chunks
+
+    def grow(self, sequence: Sequence, end: int) -> bool:
+        """Finds blocks for `end` tokens, or puts the sequence itself back in the queue and returns False.
+
+        Prompts give way before streams, and the last in rank first. That is the reverse of the order in which
+        `plan` serves them, so no planned chunk loses its blocks.
+        """
+        while not self.cache.grow(sequence, end):
+            victim = next((s for s in reversed(self.running) if not s.streaming), self.running[-1])
+            self.preempt(victim)
+            if victim is sequence:
+                return False
+        return True
+
+    def preempt(self, sequence: Sequence) -> None:
+        self.remove(sequence)
+        sequence.streaming = False
+        bisect.insort(self.waiting, sequence, key=_rank)
+        self.preemptions += 1
+
+    def commit(self, chunk: Chunk) -> None:
+        chunk.sequence.work += chunk.end - chunk.start
+        self.cache.advance(chunk.sequence, chunk.end)
+
+    def _candidates(self) -> Iterator[Sequence]:
+        """Streams first, so that their next token never waits for a prompt. Skips those preempted meanwhile."""
+        yield from (sequence for sequence in self.running.copy() if sequence.streaming)
+        for sequence in [sequence for sequence in self.running if not sequence.streaming]:
+            if sequence.source is None and self.is_running(sequence) and self.is_next(sequence):
+                yield sequence
+
+
+def _position(line: list[Sequence], sequence: Sequence) -> int | None:
+    index = bisect.bisect_left(line, _rank(sequence), key=_rank)
+    return index if index < len(line) and line[index] is sequence else None

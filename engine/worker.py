@@ -1,0 +1,126 @@
+"""The worker process: an engine, the routers that feed it, and the loop between them."""
+
+import gc
+import logging
+import signal
+from contextlib import closing
+
+import torch
+import zmq
+
+from ..configs.checkpoint import Checkpoint
+from ..configs.errors import StartupError
+from ..configs.folders import local_router_address
+from ..configs.settings import EngineConfig, LinkConfig, ModelConfig, WorkerConfig
+from ..kernels.interface import Backend
+from .engine import Engine
+from .loading.load import load
+from .protocol import messages
+from .protocol.messages import Heartbeat, Output, Report, Role, Status, ToWorker
+from .protocol.sockets import Sockets
+from .pulse import Pulse
+from .router_link import RouterLink
+from .transfer.endpoint import Endpoint
+from .warm_up import warm_up
+
+log = logging.getLogger(__name__)
+COMPILE_POLL_SECONDS = 0.001
+
+
+def serve(model: ModelConfig, settings: EngineConfig, link: LinkConfig, worker: WorkerConfig) -> None:
+    """Returns once SIGTERM has drained the worker."""
+    torch.set_num_threads(1)  # the kernels have their own threads, and torch's would spin beside them
+    checkpoint = Checkpoint.open(model)
+    with closing(Sockets(link)) as sockets, closing(Endpoint.open(sockets, worker, link.peer_timeout)) as endpoint:
+        addresses = worker.router or [local_router_address()]
+        links = [RouterLink(address, sockets.dial(address, queue=False), link.peer_timeout) for address in addresses]
+        loaded = load(checkpoint, settings)
+        with closing(Engine(loaded, settings, endpoint)) as engine, torch.inference_mode():
+            warm_up(engine)
+            gc.freeze()  # a full collection over the imported libraries would stall a step
+            log.info("Worker %s is ready: %s, %d blocks", engine.info.id, engine.info.arithmetic, loaded.blocks)
+            Worker(engine, loaded.backend, links, worker.role).run()
+
+
+class Worker:
+    def __init__(self, engine: Engine, backend: Backend, links: list[RouterLink], role: Role) -> None:
+        self._engine, self._backend, self._links = engine, backend, links
+        self._role: Role = role
+        self._draining = self._leaving = False
+        self._owners: dict[int, RouterLink] = {}
+        self._pulse = Pulse(self._beat)
+
+    def run(self) -> None:
+        signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_leaving", True))
+        engine, scheduler = self._engine, self._engine.scheduler
+        while not self._leaving or self._owners or scheduler.running or scheduler.waiting:
+            for link in self._links:
+                self._listen(link)
+            steps, held = engine.steps, len(scheduler.running)
+            self._report(engine.step(self._pulse.computing), ended=len(scheduler.running) < held)
+            pause = self._pulse.beat_if_due()
+            # A sequence that ended may have made room for a waiting one.
+            if engine.steps == steps and len(scheduler.running) == held:
+                self._wait(COMPILE_POLL_SECONDS if engine.compiling else pause)
+
+    def _wait(self, seconds: float) -> None:
+        self._backend.rest()
+        sockets = [link.socket for link in self._links] + self._engine.sockets
+        zmq.select(sockets, [], [], seconds + 0.001)
+
+    def _listen(self, link: RouterLink) -> None:
+        for message in link.receive():
+            self._handle(link, message)
+        if link.fell_silent:
+            log.warning("The router at %s is silent; dropping its requests", link.address)
+            self._disown(link, None)
+
+    def _handle(self, link: RouterLink, message: ToWorker) -> None:
+        match message:
+            case messages.Submit():
+                self._owners[message.ticket] = link
+                self._engine.submit(message)
+            case messages.Abort():
+                self._owners.pop(message.ticket, None)
+                self._engine.abort(message.ticket)
+            case messages.Acknowledge() if link.epoch is None:
+                log.info("Joined the router at %s", link.address)
+                link.epoch = message.epoch
+            case messages.Acknowledge():
+                self._disown(link, message.epoch)
+            case messages.Refuse():
+                raise StartupError(f"the router at {link.address} refused this worker: {message.reason}")
+            case messages.SetRole():
+                self._role, self._draining = message.role, False
+                self._beat()
+            case messages.Drain():
+                self._draining = True
+                self._beat()
+
+    def _disown(self, link: RouterLink, epoch: str | None) -> None:
+        """Should the router come back after all, it learns that it must resume these."""
+        tickets = [ticket for ticket, owner in self._owners.items() if owner is link]
+        for ticket in tickets:
+            self._engine.abort(ticket)
+        self._report([Output(ticket, 0, [], finish="lost") for ticket in tickets], ended=True)
+        link.epoch = epoch
+
+    def _report(self, outputs: list[Output], ended: bool) -> None:
+        status = self._status() if ended or any(output.finish for output in outputs) else None
+        for link in self._links:
+            own = [output for output in outputs if self._owners.get(output.ticket) is link]
+            if own or status:
+                link.send(Report(own, status))
+        for output in outputs:
+            if output.finish:
+                self._owners.pop(output.ticket, None)
+
+    def _beat(self) -> None:
+        heartbeat = Heartbeat(self._engine.info, self._status())
+        for link in self._links:
+            link.send(heartbeat)
+        self._engine.sender.beat()
+        self._engine.receiver.beat()
+
+    def _status(self) -> Status:
+        return self._engine.status(self._role, self._draining or self._leaving)
