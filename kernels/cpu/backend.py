@@ -1,0 +1,165 @@
+"""The CPU back end: turns each operation into a step, and runs it at once or adds it to a recording."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..batch import Batch
+from ..interface import Backend, Draws, Matrix, Scores
+from . import attention, linear, sampling, target
+from .board import Board, usable_cores
+from .compiler import Compiler, pack_fields, source_digest
+from .crew import Crew
+from .language import LANES
+from .memory import huge_empty
+from .recording import Recording
+from .rows import Norm, Select, norm, select
+from .task import SCRATCH_FLOATS, Step, Task
+from .tile import BLOCK, COLUMNS
+
+KERNELS: dict[type, Callable[..., None]] = {
+    linear.Linear: linear.linear,
+    linear.Embed: linear.embed,
+    Norm: norm,
+    Select: select,
+    attention.Rotate: attention.rotate,
+    attention.Attend: attention.attend,
+    sampling.Sample: sampling.sample,
+    sampling.Score: sampling.score,
+}
+LIGHT_BLOCK_ROWS = 16  # in a task of the operations that do little for each row
+
+
+class CpuBackend(Backend):
+    """With `threads` None, it uses every usable core, and shares them with the busy workers of `board_folder`."""
+
+    tile_rows = 16
+
+    def __init__(self, dtype: torch.dtype, threads: int | None, cache_folder: Path, board_folder: Path | None) -> None:
+        if dtype == torch.float16 and not target.CONVERTS_FP16:
+            raise ValueError("this processor has no float16 instructions; use bfloat16 or float32")
+        compiler = Compiler(dtype, cache_folder)
+        self.device, self.dtype = torch.device("cpu"), dtype
+        self._pair, self._operand = compiler.pair, compiler.operand
+        product = "bf16-pairs" if self._pair == 2 else "fused" if target.FUSED_MULTIPLY_ADD else "unfused"
+        self.arithmetic = f"cpu-{product}-{source_digest()}"
+        self.kv_format = f"cpu-tiles-x{self._pair}"
+        self.weight_format = f"cpu-panels-{COLUMNS}x{self._pair}"
+        self._kernels = {kind: compiler.compile(kernel, kind, Task).address for kind, kernel in KERNELS.items()}
+        self.crew = Crew(threads or usable_cores(), Board(None if threads else board_folder), compiler)
+        self._recorded: Recording | None = None
+        self._recording: Recording | None = None
+
+    def pack(self, weight: Tensor, gated: bool = False) -> Tensor:
+        return linear.pack(weight.to(self.dtype), gated, self._pair)
+
+    def new_pool(self, layers: int, kv_heads: int, blocks: int, block_size: int, head_dim: int) -> Tensor:
+        if block_size != BLOCK:
+            raise ValueError(f"the CPU kernels need blocks of {BLOCK} tokens, not {block_size}")
+        return huge_empty((layers, kv_heads, blocks, 2, block_size, head_dim), self.dtype)
+
+    def run(self, forward: Callable[[Batch], Tensor], batch: Batch) -> Tensor:
+        if self._recorded is None or not self._recorded.fits(forward, batch):
+            self._recording = recording = Recording(forward, batch)
+            try:
+                recording.record()
+            finally:
+                self._recording = None
+            self._recorded = recording
+        return self._recorded.replay(self.crew, batch)
+
+    def rest(self) -> None:
+        self.crew.board.rest()
+
+    def embed(self, tokens: Tensor, table: Matrix) -> Tensor:
+        width = table.weight.shape[1] * self._pair
+        out = self._new(tokens, width, torch.float32)
+        self._submit(linear.Embed(tokens.int().contiguous(), table.weight, out, width), out, 4)
+        return out
+
+    def norm(self, hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        out = self._new(hidden, len(weight), self._operand)
+        self._submit(Norm(hidden.float().contiguous(), weight, out, len(weight), float(epsilon)), out)
+        return out
+
+    def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
+        stride = -(-matrix.outputs // LANES) * LANES
+        out = self._new(x, stride, self._operand if matrix.gated else torch.float32) if residual is None else residual
+        results = (None, out) if matrix.gated else (out, None)
+        x = x.to(self._operand).contiguous()
+        op = linear.Linear(x, matrix.weight, matrix.bias, residual, *results, x.shape[1], matrix.outputs, stride)
+        self._submit(op, out, linear.BLOCK_ROWS, len(matrix.weight), matrix.weight)
+        if stride == matrix.outputs:
+            return out
+        return self._recording.narrow(out, matrix.outputs) if self._recording else out[:, : matrix.outputs]
+
+    def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
+        return self.linear(x, matrix)
+
+    def select(self, x: Tensor, rows: Tensor) -> Tensor:
+        out = self._new(rows, x.shape[1], x.dtype)
+        self._submit(Select(x.contiguous(), rows.int().contiguous(), out, x.shape[1] * x.itemsize // 4), out)
+        return out
+
+    def rotate_and_cache(self, qkv: Tensor, rotary: Tensor, pages: Tensor, batch: Batch) -> Tensor:
+        kv_heads, dim = len(pages), pages.shape[-1]
+        group = qkv.shape[1] // (kv_heads * dim) - 2
+        out = self._new(qkv, kv_heads * group * dim, self._operand)
+        inputs = qkv.float().contiguous(), rotary.contiguous(), batch.positions, batch.slots
+        self._submit(
+            attention.Rotate(*inputs, pages, out, pages.stride(0), kv_heads, group, dim), out, columns=kv_heads
+        )
+        return out
+
+    def attend(self, queries: Tensor, pages: Tensor, tiles: Tensor, blocks: Tensor, scale: float) -> Tensor:
+        kv_heads, dim = len(pages), pages.shape[-1]
+        group = queries.shape[1] // (kv_heads * dim)
+        out = self._new(queries, queries.shape[1], self._operand)
+        queries = queries.to(self._operand).contiguous()
+        op = attention.Attend(queries, pages, tiles, blocks, out, pages.stride(0), kv_heads, group, dim, float(scale))
+        self._submit(op, tiles, 1, kv_heads)
+        return out
+
+    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+        out = torch.empty(len(logits), dtype=torch.int64)
+        settings = [None if setting is None else setting.contiguous() for setting in draws]
+        self._submit(sampling.Sample(logits, *settings, out, *_row_shape(logits)), out, 1)
+        return out
+
+    def score(self, logits: Tensor, tokens: Tensor, top: int) -> Scores:
+        count, top = len(logits), min(top, logits.shape[1])
+        scores = Scores(torch.empty(count), torch.empty(count, top, dtype=torch.int64), torch.empty(count, top))
+        self._submit(sampling.Score(logits, tokens.contiguous(), *scores, None, *_row_shape(logits), top), logits, 1)
+        return scores
+
+    def _new(self, like: Tensor, width: int, dtype: torch.dtype) -> Tensor:
+        return (
+            self._recording.new(like, width, dtype) if self._recording else torch.empty(len(like), width, dtype=dtype)
+        )
+
+    def _submit(
+        self,
+        op: tuple[Any, ...],
+        rows: Tensor,
+        block_rows: int = LIGHT_BLOCK_ROWS,
+        columns: int = 1,
+        stream: Tensor | None = None,
+    ) -> None:
+        """The step has as many rows as `rows`."""
+        streamed = (0, 0) if stream is None else (stream.data_ptr(), stream.nbytes // columns)
+        step = Step(len(rows), block_rows, columns, self._kernels[type(op)], pack_fields(op), *streamed)
+        if self._recording:
+            self._recording.add(step, op, rows)
+        else:
+            packed = pack_fields(step)
+            self.crew.run(packed.buffer_info()[0], 1)
+
+
+def _row_shape(logits: Tensor) -> tuple[int, int]:
+    """The vocabulary's size, and the distance between rows."""
+    if logits.dtype != torch.float32 or logits.stride(1) != 1 or logits.shape[1] > SCRATCH_FLOATS:
+        raise ValueError(f"logits must be float32, in unbroken rows of at most {SCRATCH_FLOATS}")
+    return logits.shape[1], logits.stride(0)

@@ -1,0 +1,40 @@
+"""Operations on one row at a time."""
+
+import math
+from typing import NamedTuple
+
+from .language import LANES, Floats, Ints, Operands, Pointer
+from .task import Task
+from .vectors import copy, fma, lane_sum, load, splat, store
+
+
+class Norm(NamedTuple):
+    hidden: Floats
+    weight: Floats
+    out: Operands
+    width: int
+    epsilon: float
+
+
+def norm(arguments: Pointer, task: Task) -> None:
+    op = arguments[0]
+    for row in range(task.first, task.stop):
+        hidden, squares = op.hidden + row * op.width, splat(0.0)
+        for i in range(0, op.width, LANES):
+            squares = fma(load(hidden + i), load(hidden + i), squares)
+        scale = 1 / math.sqrt(lane_sum(squares) / op.width + op.epsilon)
+        for i in range(0, op.width, LANES):
+            store(op.out + row * op.width + i, load(hidden + i) * scale * load(op.weight + i))
+
+
+class Select(NamedTuple):
+    x: Ints  # of any type, moved as 32-bit words
+    rows: Ints
+    out: Ints
+    words: int
+
+
+def select(arguments: Pointer, task: Task) -> None:
+    op = arguments[0]
+    for row in range(task.first, task.stop):
+        copy(op.out + row * op.words, op.x + op.rows[row] * op.words, op.words)
