@@ -23,7 +23,7 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     frequency_penalty: Annotated[float, Meta(ge=-2, le=2)] = 0.0
     repetition_penalty: Annotated[float, Meta(gt=0, le=100)] = 1.0
     logit_bias: dict[TokenId, Annotated[float, Meta(ge=-100, le=100)]] = {}
-    seed: Annotated[int, Meta(ge=0, lt=2**63)] = 0  # the router draws one when the client gives none
+    seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] = 0  # the router draws one when the client gives none
     choice: Count = 0  # which of the client's `n` choices this is
 
 
