@@ -1,0 +1,32 @@
+"""Which settings each command takes."""
+
+from .api import ApiConfig
+from .http import HttpConfig
+from .launch import LaunchConfig, LogConfig
+from .limits import ServingLimitsConfig
+from .router import RouterConfig
+from .settings import EngineConfig, LinkConfig, ModelConfig, Settings, WorkerConfig
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+TITLES: dict[type[Settings], str] = {
+    ModelConfig: "Model",
+    LaunchConfig: "Workers",
+    WorkerConfig: "Worker",
+    HttpConfig: "HTTP",
+    ApiConfig: "API",
+    ServingLimitsConfig: "Token limits",
+    EngineConfig: "Engine",
+    RouterConfig: "Routing",
+    LinkConfig: "Links between processes",
+    LogConfig: "Logging",
+}
+
+_FRONT = (HttpConfig, ApiConfig, ServingLimitsConfig, RouterConfig)
+COMMANDS: dict[str, tuple[type[Settings], ...]] = {
+    "up": (ModelConfig, LaunchConfig, EngineConfig, *_FRONT, LinkConfig, LogConfig),
+    "router": (ModelConfig, *_FRONT, LinkConfig, LogConfig),
+    "worker": (ModelConfig, WorkerConfig, EngineConfig, LinkConfig, LogConfig),
+}
+
+FIELDS = {name: field for section in TITLES for name, field in section.model_fields.items()}

@@ -1,0 +1,82 @@
+"""The `splitserve` command. Imports wait until a command needs them: the router never loads torch."""
+
+import logging
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from contextlib import nullcontext
+
+from ..configs.commands import COMMANDS, FIELDS
+from ..configs.errors import StartupError
+from ..configs.folders import local_router_address
+from ..configs.http import HttpConfig
+from ..configs.launch import LogConfig
+from ..configs.settings import EngineConfig, LinkConfig, ModelConfig, WorkerConfig
+from ..configs.sources import Sources, suggestion
+from . import flags
+from .launch.tether import tethered
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    command, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    try:
+        return _dispatch(command, arguments)
+    except StartupError as error:
+        print(f"splitserve: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+
+
+def _dispatch(command: str, arguments: list[str]) -> int:
+    if command in ("-h", "--help"):
+        print(flags.overview())
+    elif command == "--version":
+        from importlib.metadata import version
+
+        print(version("splitserve"))
+    elif command == "bench":
+        from .bench.command import main as bench
+
+        return bench(arguments)
+    elif command in COMMANDS:
+        _serve(command, arguments)
+    else:
+        hint = suggestion(command, flags.PURPOSES) or f"; the commands are {', '.join(flags.PURPOSES)}"
+        raise StartupError(f"unknown command {command}{hint}")
+    return 0
+
+
+def _serve(command: str, arguments: list[str]) -> None:
+    parsed = flags.parse(command, arguments)
+    sources = Sources(
+        {name: value for name, value in vars(parsed).items() if name in FIELDS}, os.environ, parsed.config
+    )
+    for section in COMMANDS[command]:  # every mistake shows before anything loads
+        sources.build(section)
+    _start_logging(sources.build(WorkerConfig).role if command == "worker" else "router", sources.build(LogConfig))
+    # Until a process serves there is nothing to drain; from then on it has a handler of its own.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    if command == "worker":
+        with tethered() if parsed.supervised else nullcontext():
+            _work(sources)
+    else:
+        from .launch.front import run
+
+        run(sources, with_workers=command == "up")
+
+
+def _work(sources: Sources) -> None:
+    from ..engine.worker import serve
+
+    worker = sources.build(WorkerConfig)
+    if not worker.router:  # a file shared with the router may have moved it to another port
+        worker = worker.model_copy(update={"router": [local_router_address(sources.build(HttpConfig).port)]})
+    serve(sources.build(ModelConfig), sources.build(EngineConfig), sources.build(LinkConfig), worker)
+
+
+def _start_logging(process: str, settings: LogConfig) -> None:
+    layout = f"%(asctime)s {process}[%(process)d] %(levelname)s %(message)s"
+    logging.basicConfig(format=layout, datefmt="%H:%M:%S", level=logging.WARNING)
+    logging.getLogger("splitserve").setLevel(settings.log_level.upper())

@@ -1,0 +1,108 @@
+"""The command line's grammar, derived from the settings classes."""
+
+import argparse
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal, NoReturn, get_args, get_origin
+
+from pydantic import ByteSize
+
+from ..configs.commands import COMMANDS, DEFAULT_MODEL, FIELDS, TITLES
+from ..configs.errors import StartupError
+from ..configs.sources import flag, is_list, suggestion
+
+PURPOSES = {
+    "up": "Start a router and its workers, and keep them running",
+    "router": "Start the HTTP server alone; workers may join before or after",
+    "worker": "Start one worker",
+    "bench": "Measure any OpenAI-compatible server",
+}
+EPILOG = "Each flag is also a key in --config (max_model_len) and a variable (SPLITSERVE_MAX_MODEL_LEN)."
+PLACEHOLDERS = {ByteSize: "SIZE", int: "N", float: "X"}
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise StartupError(message)
+
+
+def overview() -> str:
+    commands = "".join(f"  {name:8}{purpose}\n" for name, purpose in PURPOSES.items())
+    return f"usage: splitserve COMMAND [flags]\n\n{commands}\n`splitserve COMMAND --help` lists a command's flags."
+
+
+def parse(command: str, arguments: Sequence[str]) -> argparse.Namespace:
+    """Settings that were not given are absent from the result, and those given are still text."""
+    parsed, unknown = _parser(command).parse_known_intermixed_args(arguments)
+    if not unknown:
+        return parsed
+    word = unknown[0].partition("=")[0]
+    if not word.startswith("-"):
+        raise StartupError("too many arguments: give one MODEL, and repeat a flag for each of its values")
+    if others := [other for other in COMMANDS if word in _flags(other)]:
+        raise StartupError(f"{word} is a flag of `splitserve {others[0]}`, not of `splitserve {command}`")
+    raise StartupError(f"unknown flag {word}{suggestion(word, _flags(command))}")
+
+
+def choices(name: str) -> tuple[str, ...]:
+    annotation = FIELDS[name].annotation
+    return get_args(annotation) if get_origin(annotation) is Literal else ()
+
+
+def shown_default(name: str) -> str | None:
+    match FIELDS[name].default:
+        case None | []:
+            return None
+        case bool() as on:
+            return "on" if on else "off"
+        case ByteSize() as size:
+            return size.human_readable().replace(".0", "")
+        case float() as number:
+            return f"{number:g}"
+        case other:
+            return DEFAULT_MODEL if name == "model" else str(other)
+
+
+def _names(section: Any) -> list[str]:
+    return [name for name in section.model_fields if name != "model"]
+
+
+def _flags(command: str) -> list[str]:
+    names = [name for section in COMMANDS[command] for name in _names(section)]
+    negations = [flag(f"no_{name}") for name in names if FIELDS[name].annotation is bool]
+    return ["--config", *map(flag, names), *negations]
+
+
+def _parser(command: str) -> Parser:
+    parser = Parser(
+        prog=f"splitserve {command}",
+        usage="%(prog)s [MODEL] [flags]",
+        description=PURPOSES[command],
+        epilog=EPILOG,
+        allow_abbrev=False,
+        formatter_class=partial(argparse.HelpFormatter, max_help_position=34),
+    )
+    parser.add_argument("--config", type=Path, metavar="FILE", help="A YAML file of settings")
+    parser.add_argument("--supervised", action="store_true", help=argparse.SUPPRESS)
+    for section in COMMANDS[command]:
+        group = parser.add_argument_group(TITLES[section])
+        if "model" in section.model_fields:
+            group.add_argument("model", nargs="?", metavar="MODEL", default=argparse.SUPPRESS, help=_help("model"))
+        for name in _names(section):
+            group.add_argument(flag(name), default=argparse.SUPPRESS, help=_help(name), **_form(name))
+    return parser
+
+
+def _form(name: str) -> dict[str, Any]:
+    annotation = FIELDS[name].annotation
+    if annotation is bool:
+        return {"action": argparse.BooleanOptionalAction}
+    kind = next((PLACEHOLDERS[kind] for kind in (annotation, *get_args(annotation)) if kind in PLACEHOLDERS), None)
+    placeholder = "|".join(choices(name)) or kind or name.rpartition("_")[2].upper()
+    return {"action": "append" if is_list(name) else "store", "metavar": placeholder}
+
+
+def _help(name: str) -> str:
+    note = "repeatable" if is_list(name) else shown_default(name)
+    return f"{FIELDS[name].description}{f' [{note}]' if note else ''}".replace("%", "%%")
