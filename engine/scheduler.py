@@ -31,6 +31,7 @@ class Scheduler:
         self.waiting: list[Sequence] = []
         self.running: list[Sequence] = []
         self.preemptions = 0
+        self.departures = 0  # each may have made room for a waiting sequence
         self._arrivals = itertools.count()
 
     def add(self, sequence: Sequence) -> None:
@@ -42,6 +43,7 @@ class Scheduler:
             if (index := _position(line, sequence)) is not None:
                 del line[index]
         self.cache.release(sequence)
+        self.departures += 1
 
     def is_running(self, sequence: Sequence) -> bool:
         return _position(self.running, sequence) is not None

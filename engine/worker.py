@@ -54,13 +54,13 @@ class Worker:
         signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_leaving", True))
         engine, scheduler = self._engine, self._engine.scheduler
         while not self._leaving or self._owners or scheduler.running or scheduler.waiting:
+            steps, departures = engine.steps, scheduler.departures
             for link in self._links:
                 self._listen(link)
-            steps, held = engine.steps, len(scheduler.running)
-            self._report(engine.step(self._pulse.computing), ended=len(scheduler.running) < held)
+            outputs = engine.step(self._pulse.computing)
+            self._report(outputs, ended=scheduler.departures != departures)
             pause = self._pulse.beat_if_due()
-            # A sequence that ended may have made room for a waiting one.
-            if engine.steps == steps and len(scheduler.running) == held:
+            if (engine.steps, scheduler.departures) == (steps, departures):
                 self._wait(COMPILE_POLL_SECONDS if engine.compiling else pause)
 
     def _wait(self, seconds: float) -> None:
@@ -106,7 +106,7 @@ class Worker:
         link.epoch = epoch
 
     def _report(self, outputs: list[Output], ended: bool) -> None:
-        status = self._status() if ended or any(output.finish for output in outputs) else None
+        status = self._status() if ended else None
         for link in self._links:
             own = [output for output in outputs if self._owners.get(output.ticket) is link]
             if own or status:

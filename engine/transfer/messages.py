@@ -12,7 +12,7 @@ from ..protocol.request import Count, Priority, TokenId
 
 WINDOW_BYTES = 128 << 20  # most data of one transfer that is sent but not yet confirmed
 MESSAGE_BYTES = 4 << 20  # a message holds as many whole blocks as fit this, and at least one
-TransferId = Annotated[int, Meta(ge=0, lt=2**63)]
+TransferId = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 
 
 class Fetch(Struct, frozen=True, tag=True):
