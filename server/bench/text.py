@@ -50,13 +50,13 @@ class Writer:
 
     def passage(self, tokens: float) -> str:
         """Paragraphs in random order, none repeated until all are used, and the last one cut to length."""
-        wanted = max(2, round(tokens / self.ruler.tokens_per_piece))
+        wanted = max(1, round(tokens / self.ruler.tokens_per_piece))
         chosen: list[str] = []
         while True:
             for paragraph in self.random.sample(paragraphs(), len(paragraphs())):
                 ends = [piece.end() for piece in PIECE.finditer(paragraph)]
                 if wanted <= len(ends):
-                    return " ".join([*chosen, paragraph[: ends[wanted - 2]] + "." if wanted > 1 else ""]).rstrip()
+                    return " ".join([*chosen, paragraph[: ends[wanted - 1]]])
                 chosen.append(paragraph)
                 wanted -= len(ends)
 

@@ -50,9 +50,9 @@ def test_percentiles_match_numpy(values, percent):
 
 
 @settings(derandomize=True, deadline=None, max_examples=40)
-@given(st.integers(2, 30_000), st.integers())
+@given(st.integers(1, 30_000), st.integers())
 def test_a_passage_has_the_length_asked_for(pieces, seed):
-    assert count_pieces(Writer(Ruler(0, 1.5), Random(seed)).passage(1.5 * pieces)) in (pieces - 1, pieces)
+    assert count_pieces(Writer(Ruler(0, 1.5), Random(seed)).passage(1.5 * pieces)) == pieces
 
 
 def test_poisson_intervals_are_exponential():
