@@ -1,0 +1,94 @@
+"""Reads request bodies. msgspec stops at the first fault, so a bad body costs no more than a good one."""
+
+import re
+from abc import abstractmethod
+from functools import cache
+from typing import Annotated, Any, ClassVar, TypeVar
+
+import msgspec
+from msgspec import Meta, Raw, Struct
+
+from ..errors import ApiError, invalid, unsupported
+from ..processing.task import MAX_PARTS, Options, Task
+
+# They cannot change a reply, whatever their value.
+BOOKKEEPING = frozenset(
+    {"user", "metadata", "client_metadata", "store", "service_tier", "safety_identifier", "request_id", "prediction"}
+    | {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "cache_control", "stream_options"}
+    | {"inference_geo", "speed", "diagnostics", "user_profile_id", "workspace_id", "storage_routing"}
+)
+# We have no such features, but these values ask for none.
+NEUTRAL: dict[str, Any] = {
+    "background": False,
+    "best_of": 1,
+    "context_management": {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]},
+    "length_penalty": 1,
+    "modalities": ["text"],
+    "suffix": "",
+    "top_logprobs": 0,
+    "use_beam_search": False,
+    "verbosity": "medium",
+}
+LONGEST_NEUTRAL = 256
+
+
+class Body(Options, frozen=True, kw_only=True):
+    """What every endpoint that takes a prompt has in common."""
+
+    model: str | None = None
+    stream: bool = False
+
+    @abstractmethod
+    def task(self) -> Task: ...
+
+
+class Part(Struct, frozen=True, gc=False):
+    """A part of a message's content, under any of the APIs' names for text."""
+
+    TEXT_TYPES: ClassVar = {"text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal"}
+
+    type: str = "text"
+    text: str | None = None
+    refusal: str | None = None
+
+
+Content = str | Annotated[list[Part], Meta(max_length=MAX_PARTS)] | None
+S = TypeVar("S", bound=Struct)
+
+
+def text_of(content: Content, param: str) -> str:
+    if not isinstance(content, list):
+        return content or ""
+    for part in content:
+        if part.type not in Part.TEXT_TYPES:
+            raise unsupported(f"This model takes only text, so a content part of type `{part.type}`", param)
+    return "\n".join(part.text or part.refusal or "" for part in content)
+
+
+def decode(body: bytes, kind: type[S]) -> S:
+    """A null field counts as absent. A field that we do not know is refused, since it may be meant to matter."""
+    known = _field_names(kind)
+    try:
+        fields = {}
+        for name, value in msgspec.json.decode(body, type=dict[str, Raw]).items():
+            if value == Raw(b"null"):
+                continue
+            if name in known:
+                fields[name] = value
+            elif name not in BOOKKEEPING and not _is_neutral(name, value):
+                raise unsupported(f"The field `{name}`", name)
+        return msgspec.json.decode(msgspec.json.encode(fields), type=kind)
+    except msgspec.ValidationError as error:
+        place = re.search(r"`\$\.(\S+)`$|required field `(\w+)`$", str(error))
+        raise invalid(str(error).replace("`$.", "`"), place and (place[1] or place[2])) from None
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise ApiError(400, f"The body is not valid JSON: {error}", "invalid_json") from None
+
+
+def _is_neutral(name: str, value: Raw) -> bool:
+    return name in NEUTRAL and len(value) <= LONGEST_NEUTRAL and msgspec.json.decode(value) == NEUTRAL[name]
+
+
+@cache
+def _field_names(kind: type[Struct]) -> frozenset[str]:
+    return frozenset(field.encode_name for field in msgspec.structs.fields(kind))

@@ -1,0 +1,127 @@
+"""Builds the llguidance grammar that makes an answer match a constraint, or be well-formed tool calls."""
+
+import json
+from functools import lru_cache
+
+import msgspec
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
+from llguidance.gbnf_to_lark import any_to_lark
+
+from ..errors import invalid
+from .task import MAX_SCHEMA_BYTES, Constraint, Json, Tool, Toolbox
+from .tools import ARGUMENTS_MARKER, CallFormat
+from .vocabulary import Vocabulary
+
+MAX_CONSTRAINED_CALLS = 32
+# One optional space after each separator is all the whitespace there is, so a small model cannot run on in it.
+JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?", "coerce_one_of": True}
+PLAIN_OBJECT_KEYWORDS = {"type", "properties", "required", "title", "description", "$defs", "definitions", "$schema"}
+
+
+class Grammars:
+    def __init__(self, vocabulary: Vocabulary, call_format: CallFormat) -> None:
+        self._vocabulary = vocabulary
+        self._format = call_format
+
+    def build(self, constraint: Constraint | None, toolbox: Toolbox) -> str | None:
+        """Compiles the grammar once here, so that a bad one is refused before any worker sees it."""
+        tools = [tool for tool in toolbox.offered if toolbox.only in (None, tool.name)]
+        if toolbox.choice == "required":
+            parts = {"calls": self._calls(tools, toolbox, "start: opening calls")}
+        elif constraint is not None and tools:
+            parts = {
+                "calls": self._calls(tools, toolbox, "start: opening calls | @answer"),
+                "answer": _lark(constraint),
+            }
+        elif constraint is not None:
+            parts = {"answer": _lark(constraint)}
+        elif any(tool.strict for tool in tools):
+            parts = {"calls": self._calls(tools, toolbox, self._text_or_calls())}
+        else:
+            return None
+        grammar = json.dumps({"grammars": [{"name": name, "lark_grammar": lark} for name, lark in parts.items()]})
+        if problem := _compile_error(self._vocabulary.for_grammars, grammar):
+            what, param = ("output format", "response_format") if "answer" in parts else ("tools' schemas", "tools")
+            raise invalid(f"Cannot enforce the {what}: {problem}", param)
+        return grammar
+
+    def _calls(self, tools: list[Tool], toolbox: Toolbox, start: str) -> str:
+        """Adds to `start` the rules `opening`, for the first call's marker, and `calls`, for all that follows it."""
+        form = self._format
+        if form.body == "array":
+            first, further, end = '" "? "[" call', '", " call', '"]"'
+        elif form.closing:
+            first = f'"\\n" call "\\n" {self._marker(form.closing)}'
+            further, end = f'"\\n" opening {first}', ""
+        else:
+            first, further, end = "call", "opening call" if form.opening else '"; " call', ""
+        more = f"({further}){{0,{MAX_CONSTRAINED_CALLS - 1}}}" if toolbox.parallel and not toolbox.only else ""
+        rules = [start, f"opening: {self._marker(form.opening)}", f"calls: {first} {more} {end}"]
+        rules.append("call: " + " | ".join(f"tool_{number}" for number in range(len(tools))))
+        rules += [f"tool_{number}: {self._call(tool)}" for number, tool in enumerate(tools)]
+        return "\n".join(rules)
+
+    def _call(self, tool: Tool) -> str:
+        arguments = _json_rule(_arguments_schema(tool))
+        if self._format.body == "named":
+            return f"{json.dumps(tool.name)} {self._marker(ARGUMENTS_MARKER)} {arguments}"
+        head = f'{{"name": "{tool.name}", "{self._format.arguments_key}": '
+        return f'{json.dumps(head)} {arguments} "}}"'
+
+    def _text_or_calls(self) -> str:
+        opening = self._format.opening
+        if not opening:
+            return r"start: calls | /\s*[^{\s](?s:.*)/"
+        if self._is_one_token(opening):
+            return "start: TEXT? (opening calls)?\nTEXT: /(?s:.+)/"
+        return f"start: TEXT | text calls\ntext[lazy]: TEXT {json.dumps(opening)}\nTEXT: /(?s:.*)/"
+
+    def _marker(self, text: str) -> str:
+        return f"<[{self._vocabulary.added_ids[text]}]>" if self._is_one_token(text) else json.dumps(text)
+
+    def _is_one_token(self, text: str) -> bool:
+        """llguidance matches the tokens that it counts as special by id, and never by their text."""
+        token = self._vocabulary.added_ids.get(text)
+        return token is not None and self._vocabulary.for_grammars.is_special_token(token)
+
+
+def check_size(value: object, param: str) -> None:
+    if (size := len(msgspec.json.encode(value))) > MAX_SCHEMA_BYTES:
+        raise invalid(f"`{param}` takes {size} bytes, and the limit is {MAX_SCHEMA_BYTES}", param)
+
+
+def _lark(constraint: Constraint) -> str:
+    if sum(field not in (None, False) for field in msgspec.structs.astuple(constraint)) != 1:
+        raise invalid("Give exactly one of json, json_object, regex, choice and grammar", "structured_outputs")
+    try:
+        if constraint.grammar is not None:
+            return any_to_lark(constraint.grammar)
+        if isinstance(constraint.json, str):
+            return "start: " + _json_rule(msgspec.json.decode(constraint.json, type=Json))
+    except Exception as error:  # llguidance's GBNF reader raises nothing narrower
+        raise invalid(f"Cannot read the output format: {error}", "structured_outputs") from None
+    if constraint.regex is not None:
+        return f"start: /{regex_to_lark(constraint.regex)}/"
+    if constraint.choice is not None:
+        return "start: CHOICE\nCHOICE: " + " | ".join(
+            json.dumps(text, ensure_ascii=False) for text in constraint.choice
+        )
+    return "start: " + _json_rule({"type": "object"} if constraint.json is None else constraint.json)
+
+
+def _json_rule(schema: Json) -> str:
+    return "%json " + json.dumps(schema | {"x-guidance": JSON_STYLE})
+
+
+def _arguments_schema(tool: Tool) -> Json:
+    """A function takes no argument that it does not list, though JSON Schema would allow any."""
+    schema = {"type": "object"} | (tool.parameters or {"properties": {}})
+    if "properties" in schema and schema.keys() <= PLAIN_OBJECT_KEYWORDS:
+        return schema | {"additionalProperties": False}
+    return schema
+
+
+@lru_cache(maxsize=32)
+def _compile_error(tokenizer: LLTokenizer, grammar: str) -> str:
+    limits = LLParserLimits(verbose_errors=False, precompute_large_lexemes=False)
+    return LLMatcher(tokenizer, grammar, log_level=0, limits=limits).get_error()

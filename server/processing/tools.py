@@ -1,0 +1,100 @@
+"""The ways in which models write tool calls, and how to teach one to a model whose template has none."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from itertools import groupby
+from typing import Literal
+
+import msgspec
+
+from .task import Call, Json, Message, Tool
+
+
+@dataclass(frozen=True)
+class CallFormat:
+    """A call is `opening`, a body and `closing`. With no `opening`, calls can only start a reply."""
+
+    opening: str = ""
+    closing: str = ""
+    body: Literal["object", "array", "named"] = "object"  # {"name": …}, [{"name": …}, …] or name[ARGS]{…}
+    arguments_key: str = "arguments"
+    id_length: int | None = None  # of the call ids that the template insists on
+
+    def call_id(self, given: str) -> str:
+        return hashlib.sha256(given.encode()).hexdigest()[: self.id_length] if self.id_length else given
+
+
+ARGUMENTS_MARKER = "[ARGS]"
+ID_MARKER = "[CALL_ID]"
+# Qwen's XML calls have the same frame, and the parser tells the two bodies apart by their first character.
+HERMES = CallFormat("<tool_call>", "</tool_call>")
+LLAMA = CallFormat(arguments_key="parameters")
+MISTRAL_ARRAY = CallFormat("[TOOL_CALLS]", body="array", id_length=9)
+MISTRAL_NAMED = CallFormat("[TOOL_CALLS]", body="named", id_length=9)
+
+INSTRUCTIONS = """You can call these functions:
+{tools}
+
+To call one, reply in exactly this form:
+<tool_call>
+{{"name": "the function's name", "arguments": {{"an argument's name": "its value"}}}}
+</tool_call>
+Its result will come back in <tool_response> tags. If you need no function, just answer."""
+
+
+def recognise(template: str) -> CallFormat | None:
+    """None for a template that ignores tools, or writes calls in a form that we cannot read back."""
+    if "tools" not in template:
+        return None
+    if MISTRAL_ARRAY.opening in template:
+        return MISTRAL_NAMED if ARGUMENTS_MARKER in template else MISTRAL_ARRAY
+    if HERMES.opening in template:
+        return HERMES
+    if "ipython" in template and '"parameters"' in template:
+        return LLAMA
+    return None
+
+
+def definition(tool: Tool) -> Json:
+    """In OpenAI's shape, which is what templates expect."""
+    parameters = tool.parameters or {"type": "object", "properties": {}}
+    function = {"name": tool.name, "description": tool.description or "", "parameters": parameters}
+    return {"type": "function", "function": function}
+
+
+def spell_out(messages: list[Message], tools: list[Tool]) -> list[Message]:
+    """The same conversation with tools, calls and results as plain text in the Hermes format."""
+    plain: list[Message] = []
+    for are_results, group in groupby(messages, lambda message: message.role == "tool"):
+        if are_results:
+            plain.append(Message("user", _lines(f"<tool_response>\n{m.content}\n</tool_response>" for m in group)))
+        else:
+            plain += [replace(m, content=_lines([m.content, *map(_written, m.calls)]), calls=()) for m in group]
+    if not tools:
+        return plain
+    listed = _lines(json.dumps(definition(tool)["function"], ensure_ascii=False) for tool in tools)
+    instructions = INSTRUCTIONS.format(tools=listed)
+    if plain[0].role == "system":
+        return [replace(plain[0], content=f"{plain[0].content}\n\n{instructions}"), *plain[1:]]
+    return [Message("system", instructions), *plain]
+
+
+def parsed_arguments(call: Call) -> Json | str:
+    """Templates want an object. Arguments that are not one, because a reply was cut short, stay a string."""
+    if not isinstance(call.arguments, str):
+        return call.arguments
+    try:
+        return msgspec.json.decode(call.arguments or "{}", type=Json)
+    except (msgspec.DecodeError, RecursionError):
+        return call.arguments
+
+
+def _written(call: Call) -> str:
+    body = json.dumps({"name": call.name, "arguments": parsed_arguments(call)}, ensure_ascii=False)
+    return _lines([HERMES.opening, body, HERMES.closing])
+
+
+def _lines(texts: Iterable[str]) -> str:
+    return "\n".join(text for text in texts if text)
