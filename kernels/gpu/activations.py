@@ -11,7 +11,8 @@ GATE_CHUNK = 1024
 def norm(hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     rows, width = hidden.shape
     result, padded = torch.empty_like(hidden), triton.next_power_of_2(width)
-    norm_kernel[(rows,)](hidden, weight, result, epsilon, width, padded, num_warps=min(max(padded // 512, 1), 16))
+    warps = min(max(padded // 256, 1), 16)
+    norm_kernel[(rows,)](hidden, weight, result, epsilon, width, padded, num_warps=warps)
     return result
 
 

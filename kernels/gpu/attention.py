@@ -20,7 +20,14 @@ TILE_ROWS = 64
 DOT_ROWS = 16  # the fewest that a tensor core multiplies
 PROGRAMS_PER_PROCESSOR = 8  # narrow ones; a wide program counts as several
 MOST_SPLITS = 32
+STAGES = 3  # block ids, then keys and values, are loaded ahead of the products
 SHORTEST_SPLIT = tl.constexpr(128)  # keys; below this, a program costs more to start and merge than it saves
+
+
+class Card(NamedTuple):
+    name: str
+    processors: int
+    generation: int  # the major compute capability
 
 
 class Shape(NamedTuple):
@@ -29,20 +36,22 @@ class Shape(NamedTuple):
     pairs: int
     keys: int
     warps: int
-    stages: int
+    registers: int | None = None  # for each thread; left to choose, the assembler may spill to fit more programs
 
 
-def shapes(group: int, padded_dim: int, dtype: torch.dtype) -> tuple[Shape, Shape]:
+def shapes(group: int, padded_dim: int, dtype: torch.dtype, card: Card) -> tuple[Shape, Shape]:
     """The narrow and the wide shape: as large as fit in registers and in 99 KiB of shared memory."""
     fewest = max(DOT_ROWS, triton.next_power_of_2(group))
     if dtype == torch.float32:  # multiplied without tensor cores, which takes far more registers
-        return Shape(fewest, 16, 4, 2), Shape(32, 16, 8, 2)
+        return Shape(fewest, 16, 8, 255), Shape(32 if padded_dim <= 128 else 16, 16, 8, 255)
     if padded_dim > 128:
-        return Shape(fewest, 32, 4, 3), Shape(64, 32, 8, 3)
-    return Shape(fewest, 64, 4, 3), Shape(min(128, TILE_ROWS * triton.next_power_of_2(group)), 64, 8, 3)
+        return Shape(fewest, 32, 4), Shape(64, 32, 8)
+    # Hopper's tensor cores read keys and values from shared memory; others need them in registers.
+    keys = 64 if card.generation == 9 or padded_dim <= 64 else 32
+    return Shape(fewest, 64, 4, 128), Shape(min(128, TILE_ROWS * triton.next_power_of_2(group)), keys, 8)
 
 
-def attend(queries: Tensor, pages: Tensor, tiles: Tensor, blocks: Tensor, scale: float, processors: int) -> Tensor:
+def attend(queries: Tensor, pages: Tensor, tiles: Tensor, blocks: Tensor, scale: float, card: Card) -> Tensor:
     kv_heads, pool_blocks, _, block_size, head_dim = pages.shape
     rows, heads = queries.shape[0], queries.shape[1] // head_dim
     group, padded_dim = heads // kv_heads, triton.next_power_of_2(head_dim)
@@ -51,7 +60,7 @@ def attend(queries: Tensor, pages: Tensor, tiles: Tensor, blocks: Tensor, scale:
         return result
 
     programs = kv_heads * max(len(tiles), rows * group // DOT_ROWS)
-    splits = max(1, min(processors * PROGRAMS_PER_PROCESSOR // programs, MOST_SPLITS))
+    splits = max(1, min(card.processors * PROGRAMS_PER_PROCESSOR // programs, MOST_SPLITS))
     merged = rows * heads if splits > 1 else 0
     partials = queries.new_empty(merged, splits, head_dim, dtype=torch.float32)
     log_totals = queries.new_empty(merged, splits, dtype=torch.float32)
@@ -60,12 +69,12 @@ def attend(queries: Tensor, pages: Tensor, tiles: Tensor, blocks: Tensor, scale:
         parts = triton.cdiv(up_to * group, shape.pairs)
         attention_kernel[len(tiles) * parts, kv_heads, splits](
             queries, pages, tiles, blocks, result, partials, log_totals, pool_blocks, scale * math.log2(math.e),
-            ABOVE=above, UP_TO=up_to, PARTS=parts, PAIRS=shape.pairs, KEYS=shape.keys, GROUP=group,
-            BLOCK_SIZE=block_size, HEAD_DIM=head_dim, PADDED_DIM=padded_dim,
-            num_warps=shape.warps, num_stages=shape.stages,
+            ABOVE=above, UP_TO=up_to, PARTS=parts, PAIRS=shape.pairs, KEYS=shape.keys,
+            KV_HEADS=kv_heads, GROUP=group, BLOCK_SIZE=block_size, HEAD_DIM=head_dim, PADDED_DIM=padded_dim,
+            num_warps=shape.warps, num_stages=STAGES, maxnreg=shape.registers,
         )  # fmt: skip
 
-    narrow, wide = shapes(group, padded_dim, queries.dtype)
+    narrow, wide = shapes(group, padded_dim, queries.dtype, card)
     launch(narrow, 0, narrow.pairs // group)
     if rows > len(tiles):
         launch(wide, narrow.pairs // group, TILE_ROWS)
@@ -79,7 +88,8 @@ def attention_kernel(
     queries: tl.tensor, pages: tl.tensor, tiles: tl.tensor, blocks: tl.tensor,
     result: tl.tensor, partials: tl.tensor, log_totals: tl.tensor, pool_blocks: int, scale: float,
     ABOVE: tl.constexpr, UP_TO: tl.constexpr, PARTS: tl.constexpr, PAIRS: tl.constexpr, KEYS: tl.constexpr,
-    GROUP: tl.constexpr, BLOCK_SIZE: tl.constexpr, HEAD_DIM: tl.constexpr, PADDED_DIM: tl.constexpr,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr, HEAD_DIM: tl.constexpr, PADDED_DIM: tl.constexpr,
 ) -> None:  # fmt: skip
     """Takes tiles whose rows number in (ABOVE, UP_TO], each in PARTS. Scores and `scale` are in base 2."""
     # A prompt's later tiles see more keys, so they start first.
@@ -92,9 +102,10 @@ def attention_kernel(
 
     pairs, dims = first_pair + tl.arange(0, PAIRS), tl.arange(0, PADDED_DIM)
     tokens = pairs // GROUP
-    heads = ((first_row + tokens).to(tl.int64) * tl.num_programs(1) + kv_head) * GROUP + pairs % GROUP
+    first_head = (first_row.to(tl.int64) * KV_HEADS + kv_head) * GROUP
+    heads = tokens * (KV_HEADS * GROUP) + pairs % GROUP  # from `first_head`, so that 32 bits hold them
     present = (tokens < rows)[:, None] & (dims < HEAD_DIM)[None, :]
-    query = tl.load(queries + heads[:, None] * HEAD_DIM + dims[None, :], present, 0.0)
+    query = tl.load(queries + first_head * HEAD_DIM + (heads[:, None] * HEAD_DIM + dims[None, :]), present, 0.0)
 
     length = position + tl.minimum(rows, (first_pair + PAIRS - 1) // GROUP + 1)
     share = tl.maximum(tl.cdiv(length, splits * KEYS) * KEYS, SHORTEST_SPLIT)
@@ -113,11 +124,11 @@ def attention_kernel(
     total = tl.maximum(total, 1e-30)
     mean = weighted * (1 / total)[:, None]
     if splits == 1:
-        tl.store(result + heads[:, None] * HEAD_DIM + dims[None, :], mean, present)
+        tl.store(result + first_head * HEAD_DIM + (heads[:, None] * HEAD_DIM + dims[None, :]), mean, present)
     else:
-        slots = heads * splits + split
+        slots = (first_head.to(tl.int32) + heads) * splits + split  # only small batches are split
         tl.store(log_totals + slots, peak + tl.log2(total), tokens < rows)
-        tl.store(partials + slots[:, None] * HEAD_DIM + dims[None, :], mean, present)
+        tl.store(partials + (slots[:, None] * HEAD_DIM + dims[None, :]), mean, present)
 
 
 @triton.jit

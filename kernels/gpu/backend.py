@@ -8,7 +8,8 @@ from ..batch import Batch
 from ..interface import Backend, Draws, Matrix, Scores
 from . import activations, attention, paging, sampling
 
-INTERPRETED_PROCESSORS = 2  # enough that small batches are split and larger ones are not, as on a GPU
+# With two processors, small batches are split and larger ones are not, as on a GPU.
+INTERPRETER = attention.Card("interpreter", processors=2, generation=9)
 
 
 class GpuBackend(Backend):
@@ -18,14 +19,13 @@ class GpuBackend(Backend):
     tile_rows = attention.TILE_ROWS
 
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
-        self.dtype, self.device = dtype, device
-        model, self._processors = "interpreter", INTERPRETED_PROCESSORS
+        self.dtype, self.device, self.card = dtype, device, INTERPRETER
         if device.type == "cuda":
             if device.index is not None:
                 torch.cuda.set_device(device)  # Triton launches on the current device, wherever its arguments are
             properties = torch.cuda.get_device_properties(device)
-            model, self._processors = properties.name, properties.multi_processor_count
-        self.arithmetic = f"triton {triton.__version__}, torch {torch.__version__}, {model}"
+            self.card = attention.Card(properties.name, properties.multi_processor_count, properties.major)
+        self.arithmetic = f"triton {triton.__version__}, torch {torch.__version__}, {self.card.name}"
         triton.knobs.language.default_fp_fusion = True  # the default differs between Triton's versions
         # No TF32, and cuBLAS keeps partial sums in float32.
         torch.set_float32_matmul_precision("highest")
@@ -75,7 +75,7 @@ class GpuBackend(Backend):
         return paging.rotate_and_cache(qkv, rotary, pages, batch)
 
     def attend(self, queries: Tensor, pages: Tensor, tiles: Tensor, blocks: Tensor, scale: float) -> Tensor:
-        return attention.attend(queries, pages, tiles, blocks, scale, self._processors)
+        return attention.attend(queries, pages, tiles, blocks, scale, self.card)
 
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:
         return sampling.sample(logits, draws)

@@ -134,7 +134,7 @@ def likeliest(row: tl.tuple, VOCABULARY: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def kth_largest(row: tl.tuple, k: tl.tensor, peak: tl.tensor, VOCABULARY: tl.constexpr) -> tl.tensor:
-    """Or the smallest, if fewer are finite. Bisects, moving each bound on to the nearest logit so that gaps are free."""
+    """Or the smallest, if fewer are finite. Bisects, snapping each bound to the nearest logit to skip gaps."""
     _, _, low = divide(row, -3.4028234e38, VOCABULARY)
     high = peak
     while low < high:

@@ -20,12 +20,12 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from splitserve.kernels.batch import BatchBuffers, Span
+from splitserve.kernels.gpu.attention import Card
 from splitserve.kernels.gpu.backend import GpuBackend
 from splitserve.kernels.interface import Draws, Matrix
 
 META = torch.device("meta")
 BLOCK_SIZE = 16
-H100_PROCESSORS = 132
 
 
 class Model(msgspec.Struct):
@@ -61,7 +61,7 @@ class Driver:
 
     def __init__(self, model, dtype):
         self.model, self.ops = model, GpuBackend(dtype, META)
-        self.ops._processors = H100_PROCESSORS
+        self.ops.card = Card("imagined", 132, triton.runtime.driver.active.get_current_target().arch // 10)
         self.pool = self.ops.new_pool(2, model.kv_heads, 100_000, BLOCK_SIZE, model.head_dim)
         self.buffers = BatchBuffers(4099, 2**16, BLOCK_SIZE, self.ops.tile_rows, META)
 

@@ -1,0 +1,84 @@
+"""A tiny model through the whole engine on the Triton kernels, against the same engine on the reference."""
+
+import inspect
+import random
+from functools import partial
+
+import pytest
+import torch
+
+from splitserve.engine.protocol.request import Request, Sampling
+from splitserve.engine.warm_up import warm_up
+from splitserve.kernels.reference import ReferenceBackend
+from support.checkpoints import write_tiny_llama
+from support.engines import Engines
+from support.gpu import DTYPES, TRITON_MARKS, all_kernels, gpu_backend
+
+pytestmark = TRITON_MARKS
+SETTINGS = dict(kv_cache_memory="4MiB", max_num_batched_tokens=96)
+
+
+def prompt(length):
+    return random.Random(length).choices(range(3, 1000), k=length)
+
+
+REQUESTS = [
+    Request("greedy", prompt(150), 3, Sampling(temperature=0), logprobs=2),
+    Request("filtered", prompt(37), 4, Sampling(top_k=40, top_p=0.8, seed=1), logprobs=0),
+    Request("masked", prompt(1), 3, Sampling(min_p=0.05, presence_penalty=1, seed=2), 3, [2], logprobs=0),
+]
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """The interpreter's time grows with the vocabulary."""
+    return write_tiny_llama(tmp_path_factory.mktemp("small-vocabulary"), vocab_size=1000, attention_bias=True)
+
+
+def run_on_reference(model, *requests):
+    with Engines(model, backend=partial(ReferenceBackend, torch.float32), **SETTINGS) as engines:
+        return engines.run(*requests)
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """Gains a kernel's name, its constants and its arguments' types at each launch."""
+    seen = set()
+
+    def note(name, parameters, *arguments, **named):
+        values = named | dict(zip(parameters, arguments, strict=False))
+        kinds = (values[p] if p.isupper() else getattr(values[p], "dtype", type(values[p])) for p in parameters)
+        seen.add((name, *kinds))
+
+    for name, kernel in all_kernels().items():
+        monkeypatch.setattr(kernel, "pre_run_hooks", [partial(note, name, inspect.signature(kernel.fn).parameters)])
+    return seen
+
+
+@pytest.mark.parametrize("split", [False, True], ids=["mixed", "split"])
+def test_replies_match_the_reference_and_need_only_warm_kernels(model, launches, split):
+    with Engines(model, split, gpu_backend, timeout=120, **SETTINGS) as engines:
+        warm_up(engines.decode)
+        warm = set(launches)
+        launches.clear()
+        results = engines.run(*REQUESTS)
+        engines.wait_clean()
+    assert launches <= warm
+    # Blocks are copied only by a transfer.
+    assert set(all_kernels()) - {name for name, *_ in launches} == (set() if split else {"copy_kernel"})
+
+    for result, expected in zip(results, run_on_reference(model, *REQUESTS), strict=True):
+        assert (result.tokens, result.finish) == (expected.tokens, "length")
+        for ours, theirs in zip(result.logprobs, expected.logprobs, strict=True):
+            assert ours.top_ids == theirs.top_ids
+            assert [ours.value, *ours.top_values] == pytest.approx([theirs.value, *theirs.top_values], abs=1e-4)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_prompt_logprobs_match_the_reference(model, dtype):
+    request = Request("scored", prompt(20), 0, prompt_logprobs=0)
+    with Engines(model, backend=partial(gpu_backend, dtype), **SETTINGS) as engines:
+        results = engines.run(request) + run_on_reference(model, request)
+    ours, theirs = (torch.tensor([logprob.value for logprob in result.prompt_logprobs]) for result in results)
+    assert len(ours) == 19
+    assert (ours - theirs).abs().mean() < max(1e-4, 20 * torch.finfo(dtype).eps)
