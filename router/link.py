@@ -11,7 +11,7 @@ import zmq
 from ..configs.errors import StartupError
 from ..configs.settings import LinkConfig
 from ..engine.protocol.messages import ToRouter, ToWorker
-from ..engine.protocol.sockets import Sockets
+from ..engine.protocol.sockets import Sockets, offer
 
 log = logging.getLogger(__name__)
 MESSAGES_PER_TURN = 64  # then HTTP gets the loop
@@ -38,13 +38,7 @@ class Link:
         """False if the peer has disconnected, or has stopped reading for so long that its queue is full."""
         # ZMQ's descriptor signals edges, and a send may swallow one.
         self._receive_soon()
-        try:
-            self._socket.send_multipart([peer, self._encode(message)], zmq.DONTWAIT)
-        except zmq.ZMQError as error:
-            if error.errno not in (zmq.EHOSTUNREACH, zmq.EAGAIN):
-                raise
-            return False
-        return True
+        return offer(self._socket, peer, self._encode(message))
 
     def close(self) -> None:
         if self._next_turn is not None:

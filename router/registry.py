@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from msgspec.structs import asdict
+from msgspec.structs import replace
 
 from ..configs.checkpoint import Checkpoint
 from ..engine.protocol.keys import BLOCK_SIZE
@@ -60,14 +60,12 @@ class Registry:
 
     def mismatch(self, info: WorkerInfo) -> str | None:
         """Why a worker may not join."""
-        layout = asdict(info.layout)
-        standards = [("the router", self._own_layout)]
+        standards = {"the router": replace(info.layout, **self._own_layout)}
         if live := next(iter(self), None):
-            standards.append((f"worker {live.info.id}", asdict(live.info.layout)))
-        for owner, standard in standards:
-            for name, expected in standard.items():
-                if layout[name] != expected:
-                    return f"this worker's {name} is {layout[name]}, but that of {owner} is {expected}"
+            standards[f"worker {live.info.id}"] = live.info.layout
+        for owner, standard in standards.items():
+            if difference := info.layout.difference(standard):
+                return f"it and {owner} differ in {difference}"
         return None
 
     def add(self, worker: Worker) -> None:

@@ -23,6 +23,7 @@ from ...configs.settings import LinkConfig
 from ...configs.sources import Sources
 from ...router.router import Router
 from ..app import build_app
+from .connection import Connection
 from .listener import BACKLOG, url_of
 from .supervisor import Supervisor
 
@@ -53,6 +54,7 @@ class Service:
         self._deadline = math.inf  # for open requests, once a signal has come
         config = uvicorn.Config(
             build_app(checkpoint, self._router, http, sources.build(ServingLimitsConfig), api),
+            http=Connection,
             ws="none",
             log_config=None,
             access_log=False,

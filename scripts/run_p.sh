@@ -1,0 +1,7 @@
+#!/usr/bin/env bash
+# Starts a prefill worker, which joins run_router.sh.
+# Usage: scripts/run_p.sh [MODEL] [flags]
+set -euo pipefail
+scripts=$(dirname "${BASH_SOURCE[0]}")
+"$scripts/install.sh"
+exec "$scripts/../.venv/bin/splitserve" worker --role prefill "$@"
