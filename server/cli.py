@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import nullcontext
 
-from ..configs.commands import COMMANDS, FIELDS
+from ..configs.commands import COMMANDS
 from ..configs.errors import StartupError
 from ..configs.folders import local_router_address
 from ..configs.http import HttpConfig
@@ -50,9 +50,7 @@ def _dispatch(command: str, arguments: list[str]) -> int:
 
 def _serve(command: str, arguments: list[str]) -> None:
     parsed = flags.parse(command, arguments)
-    sources = Sources(
-        {name: value for name, value in vars(parsed).items() if name in FIELDS}, os.environ, parsed.config
-    )
+    sources = Sources(parsed.settings, os.environ, parsed.file)
     for section in COMMANDS[command]:  # every mistake shows before anything loads
         sources.build(section)
     _start_logging(sources.build(WorkerConfig).role if command == "worker" else "router", sources.build(LogConfig))

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, NoReturn, get_args, get_origin
+from typing import Any, Literal, NamedTuple, NoReturn, get_args, get_origin
 
 from pydantic import ByteSize
 
@@ -22,6 +22,12 @@ EPILOG = "Each flag is also a key in --config (max_model_len) and a variable (SP
 PLACEHOLDERS = {ByteSize: "SIZE", int: "N", float: "X"}
 
 
+class Parsed(NamedTuple):
+    settings: dict[str, Any]  # only those that were given, and not yet validated
+    file: Path | None
+    supervised: bool  # started by `splitserve up`
+
+
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise StartupError(message)
@@ -32,11 +38,11 @@ def overview() -> str:
     return f"usage: splitserve COMMAND [flags]\n\n{commands}\n`splitserve COMMAND --help` lists a command's flags."
 
 
-def parse(command: str, arguments: Sequence[str]) -> argparse.Namespace:
-    """Settings that were not given are absent from the result, and those given are still text."""
+def parse(command: str, arguments: Sequence[str]) -> Parsed:
     parsed, unknown = _parser(command).parse_known_intermixed_args(arguments)
     if not unknown:
-        return parsed
+        settings = {name: value for name, value in vars(parsed).items() if name in FIELDS}
+        return Parsed(settings, parsed.config, parsed.supervised)
     word = unknown[0].partition("=")[0]
     if not word.startswith("-"):
         raise StartupError("too many arguments: give one MODEL, and repeat a flag for each of its values")

@@ -68,4 +68,4 @@ async def _command(router: Router, worker_id: str, order: Drain | SetRole) -> Re
 
 
 def _describe(worker: Worker) -> dict[str, Any]:
-    return msgspec.to_builtins(worker.info) | msgspec.to_builtins(worker.status)
+    return msgspec.to_builtins(worker.info) | msgspec.to_builtins(worker.status) | {"requests": len(worker.jobs)}

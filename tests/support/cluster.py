@@ -27,7 +27,6 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from splitserve.configs.checkpoint import Checkpoint
-from splitserve.configs.commands import FIELDS
 from splitserve.configs.settings import ModelConfig
 from splitserve.configs.sources import environment_for, variable
 from splitserve.server import flags as grammar
@@ -58,8 +57,8 @@ def is_running(process):
 
 
 class Process:
-    def __init__(self, name, command, environment, folder, cwd=None):
-        self.name, self._launch = name, dict(args=command, env=environment, cwd=cwd)
+    def __init__(self, name, command, environment, folder):
+        self.name, self._launch = name, dict(args=command, env=environment)
         descriptor, self._log_path = tempfile.mkstemp(".log", name, folder)
         os.close(descriptor)
         self.start()
@@ -117,7 +116,7 @@ class Cluster:
         self.model, self._flags = str(model), [str(flag) for flag in flags]
         self._counts = dict(prefill=prefill, decode=decode, mixed=mixed)
         self._supervised, self._wait, self._extra_environment = supervised, wait, environment or {}
-        self._settings = vars(grammar.parse("up", self._flags))
+        self._settings, self._file, _ = grammar.parse("up", self._flags)
         self.port = free_port()
         self.url = f"{'https' if 'ssl_certfile' in self._settings else 'http'}://127.0.0.1:{self.port}"
         self.model_name = self._settings.get("served_model_name", self.model)
@@ -162,14 +161,12 @@ class Cluster:
             self.wait_ready()
 
     def _variables(self):
-        given = {name: value for name, value in self._settings.items() if name in FIELDS}
-        return {variable(name): ",".join(v) if isinstance(v, list) else str(v) for name, v in given.items()}
+        return {variable(name): ",".join(v) if isinstance(v, list) else str(v) for name, v in self._settings.items()}
 
-    def spawn(self, name, command, environment=None, cwd=None):
-        """Starts any command in the cluster's environment; it is killed at the end."""
-        config = self._settings["config"]
-        arguments = [*map(str, command), *(["--config", str(config)] if config else [])]
-        self.processes.append(Process(name, arguments, self.environment | (environment or {}), self.folder, cwd))
+    def spawn(self, name, command, environment=None):
+        """Starts a splitserve command in the cluster's environment; it is killed at the end."""
+        arguments = [*map(str, command), *(["--config", str(self._file)] if self._file else [])]
+        self.processes.append(Process(name, arguments, self.environment | (environment or {}), self.folder))
         return self.processes[-1]
 
     def start_worker(self, role, flags=(), model=None):
@@ -185,6 +182,11 @@ class Cluster:
     @property
     def checkpoint(self):
         return Checkpoint.open(ModelConfig(model=self.model, max_model_len=self._settings.get("max_model_len")))
+
+    @property
+    def listening(self):
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", self.port)) == 0
 
     def workers(self):
         return self.http.get("/workers").raise_for_status().json()["workers"]
