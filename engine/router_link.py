@@ -3,14 +3,19 @@
 import logging
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 
 import msgspec
 import zmq
 
-from .protocol.messages import Acknowledge, ToRouter, ToWorker
-from .protocol.sockets import arrivals, offer
+from .protocol.messages import Acknowledge, Output, Report, ToRouter, ToWorker
+from .protocol.sockets import MALFORMED, arrivals, offer
 
 log = logging.getLogger(__name__)
+
+
+class Ticketed(msgspec.Struct):
+    ticket: int
 
 
 class RouterLink:
@@ -29,8 +34,8 @@ class RouterLink:
         for frames in arrivals(self.socket):
             try:
                 message = self._decoder.decode(frames[0].buffer)
-            except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-                log.warning("Ignored a malformed message from %s: %r", self.address, str(error)[:200])
+            except MALFORMED as error:
+                self._reject(frames[0].buffer, str(error)[:200])
                 continue
             self._heard_at = time.monotonic()
             if not isinstance(message, Acknowledge) or message.epoch != self.epoch:
@@ -39,3 +44,10 @@ class RouterLink:
     def send(self, message: ToRouter) -> None:
         """The router sees a lost message as a gap or as silence, and resumes what it concerned."""
         offer(self.socket, msgspec.msgpack.encode(message))
+
+    def _reject(self, data: memoryview, reason: str) -> None:
+        """A request that cannot be read is answered if at all possible, or its client would wait for ever."""
+        log.warning("Ignored a malformed message from %s: %r", self.address, reason)
+        with suppress(*MALFORMED):
+            ticket = msgspec.msgpack.decode(data, type=Ticketed).ticket
+            self.send(Report([Output(ticket, 0, [], finish="error", error=f"The request is not valid: {reason}")]))

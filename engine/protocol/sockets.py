@@ -5,6 +5,7 @@ import hmac
 from collections.abc import Iterator
 from functools import cached_property
 
+import msgspec
 import zmq
 from zmq.auth.thread import ThreadAuthenticator
 from zmq.utils import z85
@@ -13,6 +14,7 @@ from ...configs.errors import StartupError
 from ...configs.settings import LinkConfig
 from .messages import MAX_FRAME_BYTES
 
+MALFORMED = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)  # what decoding a stranger's bytes raises
 QUEUED_MESSAGES = 100_000
 MESSAGES_PER_POLL = 10_000
 

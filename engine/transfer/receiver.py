@@ -13,7 +13,7 @@ from ...configs.errors import StartupError
 from ..cache.pages import Pages
 from ..protocol.keys import BLOCK_SIZE
 from ..protocol.messages import Layout, Source
-from ..protocol.sockets import arrivals, offer
+from ..protocol.sockets import MALFORMED, arrivals, offer
 from ..scheduler import Scheduler
 from ..sequence import Sequence
 from .messages import Blocks, Cancel, Credit, Failure, Fetch, ToReceiver, ToSender
@@ -97,7 +97,7 @@ class Receiver:
     def _handle(self, peer: Peer, frames: list[zmq.Frame], now: float) -> None:
         try:
             message = self._decoder.decode(frames[0].buffer)
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        except MALFORMED:
             log.warning("Ignored a malformed message from worker %s", peer.source.id)
             return
         if (job := self._imports.get(message.transfer)) is None or job.peer is not peer:

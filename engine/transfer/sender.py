@@ -10,7 +10,7 @@ import zmq
 from ..cache.pages import Pages
 from ..protocol.keys import BLOCK_SIZE
 from ..protocol.messages import WorkerInfo
-from ..protocol.sockets import arrivals, offer
+from ..protocol.sockets import MALFORMED, arrivals, offer
 from ..scheduler import Scheduler
 from ..sequence import Sequence
 from .messages import MESSAGE_BYTES, WINDOW_BYTES, Blocks, Cancel, Credit, Failure, Fetch, ToSender
@@ -45,7 +45,7 @@ class Sender:
         for peer, header, *_ in arrivals(self.socket):
             try:
                 self._handle(peer.bytes, self._decoder.decode(header.buffer), now)
-            except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            except MALFORMED:
                 log.warning("Ignored a malformed message on the KV socket")
         for export in list(self._exports.values()):
             # Blocks are held on a lease, so that a frozen peer cannot keep them.

@@ -58,9 +58,9 @@ class Engines(ExitStack):
         self.decode.submit(Submit(ticket, request, list(generated), self.source))
         return ticket
 
-    def step(self, engines=None):
+    def step(self):
         steps = sum(engine.steps for engine in self.all)
-        for engine in engines or self.all:
+        for engine in self.all:
             for output in engine.step():
                 result = self.results[output.ticket]
                 assert output.position == len(result.tokens) and result.finish is None
@@ -74,14 +74,15 @@ class Engines(ExitStack):
         if steps == sum(engine.steps for engine in self.all):
             zmq.select([socket for engine in self.all for socket in engine.sockets], [], [], 0.001)
 
-    def until(self, done, engines=None, seconds=120):
+    def until(self, done, seconds=120):
         deadline = time.monotonic() + seconds
-        while not done():
+        while not (result := done()):
             assert time.monotonic() < deadline, "the engines made no progress"
-            self.step(engines)
+            self.step()
+        return result
 
-    def finish(self, tickets, engines=None):
-        self.until(lambda: all(self.results[ticket].finish for ticket in tickets), engines)
+    def finish(self, tickets):
+        self.until(lambda: all(self.results[ticket].finish for ticket in tickets))
         return [self.results[ticket] for ticket in tickets]
 
     def run(self, *requests):

@@ -1,0 +1,169 @@
+"""What is reused, what is moved, and what is counted as cached."""
+
+import random
+
+import pytest
+
+from splitserve.engine.cache.cache import Cache
+from splitserve.engine.protocol.keys import BLOCK_SIZE, cache_scope
+from splitserve.engine.protocol.request import Request, Sampling
+from splitserve.engine.sequence import Sequence
+from splitserve.engine.step_times import StepTimes
+from support.engines import Engines
+
+both_modes = pytest.mark.parametrize("split", [False, True], ids=["mixed", "split"])
+
+
+def text(length, seed=0):
+    return random.Random(seed).choices(range(49152), k=length)
+
+
+def ask(prompt, max_tokens=4, **fields):
+    return Request("ask", prompt, max_tokens, Sampling(seed=5), logprobs=1, **fields)
+
+
+@pytest.mark.parametrize("reports", [(16, 8, 16), (16, 8), (32, 16, 32)])
+def test_progress_that_goes_backwards_gives_no_block_two_owners(tiny_model, reports):
+    request = ask(text(60))
+    with Engines(tiny_model, blocks=5, max_model_len=80, max_num_batched_tokens=reports[0]) as engines:
+        (expected,) = engines.run(request)
+        engines.run(ask(text(76, seed=1)))
+        scheduler = engines.decode.scheduler
+
+        ticket = engines.submit(request)
+        engines.step()
+        (sequence,) = scheduler.running
+        for report in reports:
+            scheduler.cache.advance(sequence, report)
+            assert sequence.computed == reports[0]
+        if len(reports) == 2:
+            engines.decode.abort(ticket)
+        else:
+            assert engines.finish([ticket]) == [expected]
+
+        engines.run(ask(text(40, seed=2)))  # evicts and overwrites part of the chain
+        pool = scheduler.cache.pool
+        assert sorted([*pool.empty, *pool.cached]) == list(range(5))
+        assert engines.run(request) == [expected]
+
+
+@both_modes
+def test_scopes_do_not_share(tiny_model, split):
+    scopes = [cache_scope("ab", "c"), cache_scope("a", "bc"), cache_scope("ab", ""), cache_scope("a", "")]
+    with Engines(tiny_model, split) as engines:
+        for expected in (0, 48):
+            results = [engines.run(ask(text(50), cache_scope=scope))[0] for scope in scopes]
+            assert [result.start.cached_tokens for result in results] == [expected] * 4
+
+
+@both_modes
+@pytest.mark.parametrize("length", [15, 16, 17, 31, 32, 33])
+def test_a_hit_at_a_block_edge(tiny_model, split, length):
+    with Engines(tiny_model, split) as engines:
+        (cold,), (warm,) = engines.run(ask(text(length), 20)), engines.run(ask(text(length), 20))
+    assert warm == cold
+    assert (cold.start.cached_tokens, warm.start.cached_tokens) == (0, (length - 1) // BLOCK_SIZE * BLOCK_SIZE)
+
+
+@both_modes
+def test_caching_can_be_turned_off(tiny_model, split):
+    with Engines(tiny_model, split, prefix_caching=False) as engines:
+        assert [engines.run(ask(text(50)))[0].start.cached_tokens for _ in range(2)] == [0, 0]
+
+
+def test_each_turn_reuses_the_last_with_its_reply(tiny_model):
+    with Engines(tiny_model) as engines:
+        history = []
+        for turn in range(5):
+            prompt = history + text(30, seed=turn)
+            (result,) = engines.run(ask(prompt, 40))
+            assert result.start.cached_tokens == max(0, len(history) - 1) // BLOCK_SIZE * BLOCK_SIZE
+            history = prompt + result.tokens
+
+
+def test_only_missing_blocks_move(tiny_model):
+    with Engines(tiny_model, split=True, max_model_len=2048) as engines:
+        receiver, block = engines.decode.receiver, engines.decode.pages.block_bytes
+        engines.run(ask(text(2000)))
+        assert receiver.bytes_received == 124 * block
+        engines.run(ask(text(2000)))
+        assert receiver.bytes_received == 124 * block
+        (longer,) = engines.run(ask(text(2040)))
+        assert receiver.bytes_received == 126 * block
+        # Decode computed block 124 as its tail, so prefill must compute it too before it can go on.
+        assert (engines.prefill.tokens_computed, longer.start.cached_tokens) == (127 * BLOCK_SIZE, 124 * BLOCK_SIZE)
+
+
+def test_prefill_serves_its_own_hits(tiny_model):
+    with Engines(tiny_model, split=True, blocks=10, max_model_len=160) as engines:
+        (cold,) = engines.run(ask(text(100)))
+        source, engines.source = engines.source, None
+        engines.run(ask(text(156, seed=1)))  # takes all of decode's pool
+        engines.source = source
+        (warm,) = engines.run(ask(text(100)))
+        assert (warm, warm.start.cached_tokens, engines.prefill.tokens_computed) == (cold, 96, 96)
+
+
+@both_modes
+def test_a_burst_computes_and_moves_its_prefix_once(tiny_model, split):
+    with Engines(tiny_model, split, max_model_len=2048) as engines:
+        results = engines.run(*[ask(text(1500) + text(20, seed=user + 1), 1) for user in range(8)])
+        shared = 1500 // BLOCK_SIZE * BLOCK_SIZE
+        assert sum(engine.tokens_computed for engine in engines.all) == shared + 8 * (1520 - shared)
+        assert engines.decode.receiver.bytes_received == split * (93 + 8) * engines.decode.pages.block_bytes
+        assert [result.start.cached_tokens for result in results] == [0] + [shared] * 7
+
+
+@both_modes
+def test_a_follower_takes_over_from_a_producer_that_aborts(tiny_model, split):
+    with Engines(tiny_model) as engines:
+        expected = engines.run(ask(text(400)))
+    with Engines(tiny_model, split, max_num_batched_tokens=32) as engines:
+        producer, follower = engines.submit(ask(text(400))), engines.submit(ask(text(400)))
+        engines.until(lambda: engines.decode.scheduler.cache.pool.in_use > 4)
+        engines.decode.abort(producer)
+        assert engines.finish([follower]) == expected
+        engines.wait_clean()
+
+
+def test_evicted_blocks_come_back_from_host_memory(tiny_model):
+    with Engines(tiny_model, blocks=10, max_model_len=160, kv_offload_memory="1MiB") as engines:
+        cold = [engines.run(ask(text(150, seed)))[0] for seed in range(3)]
+        warm = [engines.run(ask(text(150, seed)))[0] for seed in range(3)]
+    assert warm == cold
+    assert [result.start.cached_tokens for result in warm] == [144] * 3
+
+
+def test_eviction_takes_the_oldest_chain_from_its_tail():
+    cache = Cache(blocks=6)
+    old, new = (Sequence(text(48, seed), b"") for seed in range(2))
+    for sequence in (old, new):
+        cache.grow(sequence, 48)
+        cache.advance(sequence, 48)
+    for sequence in (old, new):
+        cache.release(sequence)
+    for evicted in [*reversed(old.keys), *reversed(new.keys)]:
+        assert evicted in cache.pool.holders
+        cache.pool.allocate()
+        assert evicted not in cache.pool.holders
+
+
+def test_auto_follows_measured_step_times():
+    flat, steep = StepTimes(), StepTimes()
+    assert not flat.beats_fetching(8, 16)
+    for tokens in (1, 8, 64):
+        flat.record(tokens, 0.02)
+        steep.record(tokens, 0.02 * tokens)
+    assert flat.beats_fetching(8, 112) and not flat.beats_fetching(8, 128)
+    assert not steep.beats_fetching(8, 16)
+
+
+@pytest.mark.parametrize(("mode", "blocks_moved"), [("auto", 0), ("always", 1)])
+def test_auto_computes_a_short_gap_itself(tiny_model, mode, blocks_moved):
+    """Whatever the timings: 32 tokens cost at most twice what 16 do."""
+    with Engines(tiny_model, split=True, disaggregate=mode) as engines:
+        receiver, block = engines.decode.receiver, engines.decode.pages.block_bytes
+        engines.run(ask(text(512 - 16), 1))
+        assert receiver.bytes_received == 30 * block
+        engines.run(ask(text(32, seed=1), 1))
+        assert receiver.bytes_received == (30 + blocks_moved) * block
