@@ -26,10 +26,10 @@ KEYS = ["--api-key", "alice", "--api-key", "bob", "--admin-key", "root"]
 
 @contextmanager
 def served(*flags):
-    with Cluster(SMALL_MODEL, 0, 0, flags=flags) as cluster:
-        with FakeWorker(cluster.router_address, cluster.checkpoint) as cluster.worker:
-            assert cluster.worker.joined.wait(10)
-            yield cluster
+    cluster = Cluster(SMALL_MODEL, 0, 0, flags=flags)
+    with cluster, FakeWorker(cluster.router_address, cluster.checkpoint) as cluster.worker:
+        assert cluster.worker.joined.wait(10)
+        yield cluster
 
 
 @pytest.fixture(scope="module")
