@@ -1,5 +1,8 @@
 """What lies between matrix products: RMS norm and the gated activation. Both compute in float32."""
 
+# Triton's annotations describe values inside a kernel, not what a launch passes.
+# pyright: reportArgumentType=false, reportCallIssue=false
+
 import torch
 import triton
 import triton.language as tl

@@ -6,6 +6,10 @@ it: narrow for decoding, wide for prompts. When a batch is too small to fill the
 sequence's keys, and a second kernel merges their results.
 """
 
+# Triton's annotations describe values inside a kernel, not what a launch passes.
+# pyright: reportArgumentType=false, reportCallIssue=false, reportReturnType=false
+# pyright: reportGeneralTypeIssues=false, reportOperatorIssue=false
+
 import math
 from typing import NamedTuple
 

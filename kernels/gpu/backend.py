@@ -2,6 +2,7 @@
 
 import torch
 import triton
+import triton.knobs
 from torch import Tensor
 
 from ..batch import Batch

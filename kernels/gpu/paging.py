@@ -1,5 +1,8 @@
 """What writes and moves the KV pool: rotary embedding with the cache write, and block copies."""
 
+# Triton's annotations describe values inside a kernel, not what a launch passes.
+# pyright: reportArgumentType=false, reportCallIssue=false
+
 import torch
 import triton
 import triton.language as tl

@@ -4,6 +4,9 @@ A *row* is (its logits, its mask of allowed tokens or None). Programs walk it in
 result in each lane, and reduce across lanes once at the end of a pass.
 """
 
+# Triton's annotations describe values inside a kernel, not what a launch passes.
+# pyright: reportArgumentType=false, reportCallIssue=false, reportReturnType=false
+
 import torch
 import triton
 import triton.language as tl

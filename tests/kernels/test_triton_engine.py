@@ -14,6 +14,7 @@ from support.checkpoints import write_tiny_llama
 from support.engines import Engines
 from support.gpu import DTYPES, TRITON_MARKS, all_kernels, gpu_backend
 
+pytest.importorskip("triton")
 pytestmark = TRITON_MARKS
 SETTINGS = dict(kv_cache_memory="4MiB", max_num_batched_tokens=96)
 
