@@ -8,14 +8,12 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
 from ..errors import invalid
+from .schemas import narrowed
 from .task import MAX_SCHEMA_BYTES, Constraint, Json, Tool, Toolbox
 from .tools import ARGUMENTS_MARKER, CallFormat
 from .vocabulary import Vocabulary
 
 MAX_CONSTRAINED_CALLS = 32
-# One optional space after each separator is all the whitespace there is, so a small model cannot run on in it.
-JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?", "coerce_one_of": True}
-PLAIN_OBJECT_KEYWORDS = {"type", "properties", "required", "title", "description", "$defs", "definitions", "$schema"}
 
 
 class Grammars:
@@ -23,7 +21,7 @@ class Grammars:
         self._vocabulary = vocabulary
         self._format = call_format
 
-    def build(self, constraint: Constraint | None, toolbox: Toolbox) -> str | None:
+    def build(self, constraint: Constraint | None, toolbox: Toolbox, scope: bytes) -> str | None:
         """Compiles the grammar once here, so that a bad one is refused before any worker sees it."""
         tools = [tool for tool in toolbox.offered if toolbox.only in (None, tool.name)]
         if toolbox.choice == "required":
@@ -40,7 +38,7 @@ class Grammars:
         else:
             return None
         grammar = json.dumps({"grammars": [{"name": name, "lark_grammar": lark} for name, lark in parts.items()]})
-        if problem := _compile_error(self._vocabulary.for_grammars, grammar):
+        if problem := _compile_error(self._vocabulary.for_grammars, grammar, scope):
             what, param = ("output format", "response_format") if "answer" in parts else ("tools' schemas", "tools")
             raise invalid(f"Cannot enforce the {what}: {problem}", param)
         return grammar
@@ -110,18 +108,16 @@ def _lark(constraint: Constraint) -> str:
 
 
 def _json_rule(schema: Json) -> str:
-    return "%json " + json.dumps(schema | {"x-guidance": JSON_STYLE})
+    return "%json " + json.dumps(narrowed(schema))
 
 
 def _arguments_schema(tool: Tool) -> Json:
-    """A function takes no argument that it does not list, though JSON Schema would allow any."""
-    schema = {"type": "object"} | (tool.parameters or {"properties": {}})
-    if "properties" in schema and schema.keys() <= PLAIN_OBJECT_KEYWORDS:
-        return schema | {"additionalProperties": False}
-    return schema
+    schema: Json = {"type": "object"} | (tool.parameters or {"properties": {}})
+    return {"additionalProperties": False} | schema if schema.get("properties") == {} else schema
 
 
 @lru_cache(maxsize=32)
-def _compile_error(tokenizer: LLTokenizer, grammar: str) -> str:
+def _compile_error(tokenizer: LLTokenizer, grammar: str, scope: bytes) -> str:
+    # `scope` only keys the cache, so that timing tells one tenant nothing of another's schemas.
     limits = LLParserLimits(verbose_errors=False, precompute_large_lexemes=False)
     return LLMatcher(tokenizer, grammar, log_level=0, limits=limits).get_error()

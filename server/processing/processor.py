@@ -5,6 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 import msgspec
+from msgspec.structs import replace
 
 from ...configs.checkpoint import Checkpoint
 from ...configs.errors import StartupError
@@ -58,6 +59,7 @@ class DataProcessor:
 
         sampling = self._sampling(options)
         stop_ids = options.stop_token_ids + ([] if options.ignore_eos else self.vocabulary.eos_ids)
+        constraint, scope = task.constraint or options.structured_outputs, cache_scope(tenant, options.cache_salt)
         requests = []
         for given, admission in zip(task.inputs, admissions, strict=True):
             self.check_ids(admission.prompt, "prompt")
@@ -71,11 +73,10 @@ class DataProcessor:
                 prompt_logprobs=task.logprobs if task.echo else None,
                 thinking=self._thinking(admission),
                 response_max_tokens=admission.response_max_tokens,
-                grammar=self._grammars.build(task.constraint or options.structured_outputs, toolbox_of(given)),
-                cache_scope=cache_scope(tenant, options.cache_salt),
+                grammar=self._grammars.build(constraint, toolbox_of(given), scope),
+                cache_scope=scope,
                 priority=options.priority,
             )
-            replace = msgspec.structs.replace
             requests += [replace(request, sampling=replace(sampling, choice=choice)) for choice in range(task.n)]
         return Job(task, requests, prompt_tokens, sum(admission.truncated_tokens for admission in admissions))
 
