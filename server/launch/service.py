@@ -56,6 +56,7 @@ class Service:
             build_app(checkpoint, self._router, http, sources.build(ServingLimitsConfig), api),
             http=Connection,
             ws="none",
+            lifespan="off",
             log_config=None,
             access_log=False,
             proxy_headers=False,

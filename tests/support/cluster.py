@@ -136,15 +136,16 @@ class Cluster:
         self.http = httpx.Client(base_url=self.url, headers=headers, timeout=120, verify=False, trust_env=False)
         try:
             self._start()
-        except BaseException:
-            self.__exit__()
+        except BaseException as failure:
+            self.__exit__(failure)
             raise
         return self
 
-    def __exit__(self, *_):
+    def __exit__(self, failure, *_):
         for process in self.processes:
             process.kill()
-            print(f"--- {process.name} [{process.pid}]\n{process.log[-6000:]}")  # pytest shows it after a failure
+            if failure:
+                print(f"--- {process.name} [{process.pid}]\n{process.log[-6000:]}")
         self.http.close()
         shutil.rmtree(self.folder, ignore_errors=True)
 
