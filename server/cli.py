@@ -17,6 +17,8 @@ from ..configs.sources import Sources, suggestion
 from . import flags
 from .launch.tether import tethered
 
+INTERRUPTED = 128 + signal.SIGINT
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     command, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
@@ -26,7 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"splitserve: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
-        return 128 + signal.SIGINT
+        return INTERRUPTED
 
 
 def _dispatch(command: str, arguments: list[str]) -> int:
@@ -54,8 +56,10 @@ def _serve(command: str, arguments: list[str]) -> None:
     for section in COMMANDS[command]:  # every mistake shows before anything loads
         sources.build(section)
     _start_logging(sources.build(WorkerConfig).role if command == "worker" else "router", sources.build(LogConfig))
-    # Until a process serves there is nothing to drain; from then on it has a handler of its own.
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    # Until a process serves and sets its own handlers, it has nothing to finish. These raise no exception, because
+    # one that lands inside torch's import aborts the process with a stack trace.
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+    signal.signal(signal.SIGINT, lambda *_: os._exit(INTERRUPTED))
     if command == "worker":
         with tethered() if parsed.supervised else nullcontext():
             _work(sources)
