@@ -1,7 +1,7 @@
 """Rotary embedding with the cache write, and paged attention. A column of either is a KV head.
 
-A block holds a page of keys, [dim / pair, BLOCK, pair], then a page of values, [BLOCK / pair, dim, pair]: each is
-the right operand of a register tile as it lies.
+A block holds a page of keys, [dim / pair, BLOCK, pair], then one of values, [dim / LANES, BLOCK / pair, LANES, pair]:
+each is the right operand of a register tile as it lies.
 """
 
 import math
@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from .language import LANES, Floats, Ints, Operands, Pointer, Stored, inline, pointer_like, table_of
 from .task import Task
-from .tile import BLOCK, ROWS, VECTORS, multiply_keys, multiply_values, pair_of
+from .tile import BLOCK, ROWS, SPAN, VECTORS, multiply_keys, multiply_values, pair_of
 from .vectors import (
     LOG2E,
     any_lane,
@@ -29,8 +29,7 @@ from .vectors import (
     where,
 )
 
-SPAN_PAGES = 8
-SPAN = SPAN_PAGES * BLOCK  # softmax advances over these fixed ranges of positions, whichever rows share a task
+SPAN_PAGES = SPAN // BLOCK  # softmax advances over fixed spans of positions, whichever rows share a task
 HEADROOM = 8.0  # weights may reach 2**this before a row's peak is raised, which makes rescaling rare
 
 
@@ -68,10 +67,11 @@ def rotate(arguments: Pointer, task: Task) -> None:
         for i in range(0, dim, pair):
             copy(keys + i * BLOCK + slot * pair, rounded + i, pair)
 
-        values = keys + BLOCK * dim + slot // pair * pair * dim + slot % pair
+        values = keys + BLOCK * dim + slot // pair * pair * LANES + slot % pair
         _convert(rounded, qkv + (heads + op.kv_heads + task.column) * dim, dim)
-        for i in range(dim):
-            values[i * pair] = rounded[i]
+        for i in range(0, dim, LANES):
+            for lane in range(LANES):
+                values[i * BLOCK + lane * pair] = rounded[i + lane]
 
 
 @inline
@@ -111,7 +111,7 @@ class Workspace(NamedTuple):
     scores: Pointer  # [ROWS, SPAN]
     weights: Pointer  # [ROWS, SPAN]
     last_values: Pointer  # a page
-    queries: Pointer  # [rows, dim]
+    queries: Pointer  # [dim / LANES, rows, LANES]
     sums: Pointer  # [rows, dim]: weighted values
     totals: Pointer  # [rows, LANES]: weights
     peaks: Pointer  # [rows]: a weight is 2**(score - peak)
@@ -149,7 +149,9 @@ def attend(arguments: Pointer, task: Task) -> None:
         for head in range(op.group):
             row = token * op.group + head
             for i in range(0, dim, LANES):
-                store(space.queries + row * dim + i, load(op.queries + corner + token * width + head * dim + i))
+                copy(
+                    space.queries + i * rows + row * LANES, op.queries + corner + token * width + head * dim + i, LANES
+                )
                 store(space.sums + row * dim + i, 0.0)
             store(space.totals + row * LANES, 0.0)
             space.peaks[row], space.lengths[row] = -math.inf, position + token + 1
@@ -159,7 +161,7 @@ def attend(arguments: Pointer, task: Task) -> None:
         high = 0
         for index in range(passes):
             low, high = high, rows * (index + 1) // passes
-            _attend_span(op, space, low, high, start, SPAN_PAGES if index == 0 else 0)
+            _attend_span(op, space, rows, low, high, start, index == 0)
 
     for token in range(tokens):
         for head in range(op.group):
@@ -188,47 +190,52 @@ def _find_pages(op: Attend, task: Task, space: Workspace, first: int) -> None:
 def _clear_unwritten(out: Pointer, values: Pointer, written: int, dim: int) -> None:
     """Copies a page with zeros in its unwritten slots, because even a weight of zero would let a NaN through."""
     pair = pair_of(values)
-    for slot in range(0, BLOCK, pair):
-        for i in range(slot * dim, (slot + pair) * dim, LANES):
-            if slot < written:
-                store(out + i, where((lanes() & (pair - 1)) < written - slot, load(values + i), 0.0))
-            else:
-                store(out + i, 0.0)
+    for i in range(0, BLOCK * dim, LANES):
+        slots = (lanes() & (pair - 1)) + i // (LANES * pair) * pair % BLOCK
+        store(out + i, where(slots < written, load(values + i), 0.0))
 
 
 @inline
-def _attend_span(op: Attend, space: Workspace, low: int, high: int, start: int, ahead: int) -> None:
+def _attend_span(op: Attend, space: Workspace, rows: int, low: int, high: int, start: int, fetch: bool) -> None:
     pages, dim = min(SPAN_PAGES, (space.lengths[high - 1] - start + BLOCK - 1) // BLOCK), op.dim
     if pages <= 0:
         return
+    # Each product prefetches for the next. Later passes over a span aim that at pages which they have anyway.
     for page in range(0, pages, VECTORS):
-        keys = space.keys + page
-        multiply_keys(space.scores + page * BLOCK, SPAN, space.queries + low * dim, dim, high - low, keys, keys + ahead)
+        keys, queries = space.keys + page, space.queries + low * LANES
+        ahead = space.values + page if fetch else keys
+        multiply_keys(space.scores + page * BLOCK, queries, rows * LANES, dim, high - low, keys, ahead)
     for row in range(low, high):
-        _weigh(op, space, row, (row - low) * SPAN, space.lengths[row] - start)
-    sums = space.sums + low * dim
-    multiply_values(sums, dim, space.weights, SPAN, high - low, space.values, pages, space.values + ahead)
+        _mask_and_raise_peak(op, space, row, space.scores + (row - low) * SPAN, space.lengths[row] - start)
+    for row in range(low, high):
+        _weigh(op, space, row, space.scores + (row - low) * SPAN, space.weights + (row - low) * SPAN)
+    sums, ahead = space.sums + low * dim, space.keys + SPAN_PAGES if fetch else space.values
+    multiply_values(sums, space.weights, dim, high - low, space.values, pages, ahead)
 
 
 @inline
-def _weigh(op: Attend, space: Workspace, row: int, offset: int, visible: int) -> None:
-    """One step of online softmax. A position that the row cannot see gets exactly zero, and so changes no sum."""
-    scores, weights, scale = space.scores + offset, space.weights + offset, splat(op.scale * LOG2E)
+def _mask_and_raise_peak(op: Attend, space: Workspace, row: int, scores: Pointer, visible: int) -> None:
+    """A position that the row cannot see will weigh exactly zero, and so change no sum."""
     if visible < SPAN:
         for i in range(0, SPAN, LANES):
             store(scores + i, where(lanes() < visible - i, load(scores + i), -math.inf))
     top = load(scores)
     for i in range(LANES, SPAN, LANES):
         top = maximum(top, load(scores + i))
-    peak, total = splat(space.peaks[row]), load(space.totals + row * LANES)
-    if any_lane(top * scale > peak + HEADROOM):
-        space.peaks[row] = lane_max(top * scale)
-        shrink, peak = exp2(peak - space.peaks[row]), splat(space.peaks[row])
-        total = total * shrink
+    top, peak = top * (op.scale * LOG2E), splat(space.peaks[row])
+    if any_lane(top > peak + HEADROOM):
+        space.peaks[row] = lane_max(top)
+        shrink = exp2(peak - space.peaks[row])
+        store(space.totals + row * LANES, load(space.totals + row * LANES) * shrink)
         for i in range(row * op.dim, (row + 1) * op.dim, LANES):
             store(space.sums + i, load(space.sums + i) * shrink)
+
+
+@inline
+def _weigh(op: Attend, space: Workspace, row: int, scores: Pointer, weights: Pointer) -> None:
+    total, offset = load(space.totals + row * LANES), splat(-space.peaks[row])
     for i in range(0, SPAN, LANES):
-        weight = exp2_for(weights, fma(load(scores + i), scale, 0.0 - peak))
+        weight = exp2_for(weights, fma(load(scores + i), op.scale * LOG2E, offset))
         store(weights + i, weight)
         total = total + weight
     store(space.totals + row * LANES, total)

@@ -46,7 +46,7 @@ class CpuBackend(Backend):
         self._pair, self._operand = compiler.pair, compiler.operand
         product = "bf16-pairs" if self._pair == 2 else "fused" if target.FUSED_MULTIPLY_ADD else "unfused"
         self.arithmetic = f"cpu-{product}-{source_digest()}"
-        self.kv_format = f"cpu-tiles-x{self._pair}"
+        self.kv_format = f"cpu-squares-x{self._pair}"
         self.weight_format = f"cpu-panels-{COLUMNS}x{self._pair}"
         self._kernels = {kind: compiler.compile(kernel, kind, Task).address for kind, kernel in KERNELS.items()}
         self.crew = Crew(threads or usable_cores(), Board(None if threads else board_folder), compiler)

@@ -12,7 +12,9 @@ from .tile import COLUMNS, ROWS, multiply_panel, pair_of
 from .vectors import LOG2E, copy, exp2_for, load, load_first, maximum, prefetch, store
 
 BLOCK_ROWS = 66
-SLICE_STEPS = 512  # a slice of a panel this long, and the next as it arrives, stay in the second-level cache
+# A panel is multiplied a slice at a time while the next slice arrives. With few rows, memory sets the pace, and both
+# must fit the first-level cache, or refilling it competes with them. With many, long slices cost fewer restarts.
+FEW_ROWS, SHORT_SLICE, LONG_SLICE = 3 * ROWS, 64, 512  # slices in steps
 HALF = COLUMNS // 2
 
 
@@ -45,7 +47,8 @@ def linear(arguments: Pointer, task: Task) -> None:
     op = arguments[0]
     pair, rows = pair_of(op.weight), task.stop - task.first
     steps, passes = op.inputs // pair, (rows + ROWS - 1) // ROWS
-    slices = (steps + SLICE_STEPS - 1) // SLICE_STEPS
+    longest = SHORT_SLICE if rows <= FEW_ROWS else LONG_SLICE
+    slices = (steps + longest - 1) // longest
     panel = op.weight + task.column * op.inputs * COLUMNS
     for piece in range(slices):
         start, stop = steps * piece // slices, steps * (piece + 1) // slices

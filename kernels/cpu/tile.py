@@ -18,10 +18,13 @@ from .vectors import BFLOAT, LINE, fma, load, prefetch, store
 ROWS, VECTORS = 6, 4
 COLUMNS = VECTORS * LANES
 BLOCK = LANES  # tokens in a page, so that a page of keys is one vector wide
+SQUARE = BLOCK * LANES  # a page is a run of squares, each [LANES / pair, LANES, pair]: terms by columns
+SPAN = 8 * BLOCK  # positions in a row of attention scores
 
-# Emits the loops over a tile's steps. Given the first vector and how many, it yields from the innermost loop the
-# step's number and the address of each vector of the right operand.
-Walk = Callable[[Value, int], Iterator[tuple[Value, list[Address]]]]
+# A walk emits the loops over a tile's steps. Given the first vector and how many, it yields from the innermost loop
+# the address of the first row's term, and of each vector of the right operand.
+Steps = Iterator[tuple[Address, list[Address]]]
+Walk = Callable[[Value, int], Steps]
 
 
 def terms_per_step(element: Any) -> int:
@@ -49,8 +52,8 @@ class Product:
     b: Builder
     sums: Address
     sums_stride: Value
-    left: Address
     left_stride: Value
+    pair: int
     walk: Walk
     resume: Value
 
@@ -69,18 +72,17 @@ class Product:
         b.position_at_end(done)
 
     def _emit_pass(self, rows: int, first: Value, width: int) -> None:
-        b, pair = self.b, terms_per_step(self.left.element)
+        b, pair = self.b, self.pair
         corner = self.sums + b.mul(first, I64(LANES))
         homes = [corner + b.mul(self.sums_stride, I64(r)) + v * LANES for r in range(rows) for v in range(width)]
         totals = [cgutils.alloca_once_value(b, vector_of(F32)(None)) for _ in homes]
-        lefts = [self.left + b.mul(self.left_stride, I64(r)) for r in range(rows)]
         with b.if_then(self.resume):
             for total, home in zip(totals, homes, strict=True):
                 b.store(load(b, home), total)
-        for step, addresses in self.walk(first, width):
+        for left, addresses in self.walk(first, width):
             rights = [address.read(vector_of(I32)) if pair == 2 else load(b, address) for address in addresses]
-            for r, left in enumerate(lefts):
-                term = broadcast(b, (left + b.mul(step, I64(pair))).read(I32 if pair == 2 else F32))
+            for r in range(rows):
+                term = broadcast(b, (left + b.mul(self.left_stride, I64(r))).read(I32 if pair == 2 else F32))
                 for total, right in zip(totals[r * width :], rights, strict=False):
                     b.store((_dot_pairs if pair == 2 else fma)(b, term, right, b.load(total)), total)
         for total, home in zip(totals, homes, strict=True):
@@ -108,7 +110,7 @@ def multiply_panel(
     """Multiplies by a [steps, COLUMNS, pair] panel, and prefetches `share` elements from `ahead` evenly meanwhile."""
     pair, size = terms_per_step(panel.element), panel.element.bitwidth // 8
 
-    def walk(first: Value, width: int) -> Iterator[tuple[Value, list[Address]]]:
+    def walk(first: Value, width: int) -> Steps:
         lines = -(-width * LANES * pair * size // LINE)
         pace = b.udiv(b.mul(share, I64(size * width << 8)), b.mul(steps, I64(VECTORS)))  # in 256ths of a byte a step
         start = Address(b, (ahead + b.udiv(b.mul(share, first), I64(VECTORS))).to(I8), types.uint8)
@@ -116,60 +118,59 @@ def multiply_panel(
             for line in range(lines):
                 prefetch(b, start + b.lshr(b.mul(loop.index, pace), I64(8)) + line * LINE)
             row = panel + b.mul(b.add(b.mul(loop.index, I64(VECTORS)), first), I64(LANES * pair))
-            yield loop.index, [row + v * LANES * pair for v in range(width)]
+            yield left + b.mul(loop.index, I64(pair)), [row + v * LANES * pair for v in range(width)]
 
-    Product(b, sums, I64(COLUMNS), left, stride, walk, resume).emit(rows)
+    Product(b, sums, I64(COLUMNS), stride, pair, walk, resume).emit(rows)
 
 
 @primitive(types.void)
 def multiply_keys(
-    b: Builder, scores: Address, stride: Value, queries: Address, dim: Value, rows: Value, keys: Address, ahead: Address
+    b: Builder, scores: Address, queries: Address, stride: Value, dim: Value, rows: Value, keys: Address, ahead: Address
 ) -> None:
-    """Multiplies by `VECTORS` pages of [dim / pair, BLOCK, pair], and prefetches as many from the table `ahead`."""
+    """Multiplies by `VECTORS` pages of keys, and prefetches as many pages from the table `ahead`.
+
+    `queries` is [dim / LANES, rows, LANES], with `stride` elements to each of the first.
+    """
     pair = terms_per_step(queries.element)
 
-    def walk(first: Value, width: int) -> Iterator[tuple[Value, list[Address]]]:
+    def walk(first: Value, width: int) -> Steps:
         pages, later = ([(table + first + v).follow() for v in range(width)] for table in (keys, ahead))
-        with cgutils.for_range(b, b.udiv(dim, I64(pair))) as loop:
-            offset = b.mul(loop.index, I64(BLOCK * pair))
-            for page in later:
-                prefetch(b, page + offset)
-            yield loop.index, [page + offset for page in pages]
+        with cgutils.for_range(b, b.udiv(dim, I64(LANES))) as loop:
+            left, square = queries + b.mul(loop.index, stride), b.mul(loop.index, I64(SQUARE))
+            yield from _walk_squares(left, [page + square for page in pages], [page + square for page in later])
 
-    Product(b, scores, stride, queries, dim, walk, cgutils.false_bit).emit(rows)
+    Product(b, scores, I64(SPAN), I64(LANES), pair, walk, cgutils.false_bit).emit(rows)
 
 
 @primitive(types.void)
 def multiply_values(
-    b: Builder,
-    sums: Address,
-    dim: Value,
-    weights: Address,
-    stride: Value,
-    rows: Value,
-    values: Address,
-    pages: Value,
-    ahead: Address,
+    b: Builder, sums: Address, weights: Address, dim: Value, rows: Value, values: Address, pages: Value, ahead: Address
 ) -> None:
-    """Adds the product with `pages` pages of [BLOCK / pair, dim, pair], and prefetches as many from `ahead`."""
+    """Adds the product with `pages` pages of values, and prefetches as many from the table `ahead`."""
     pair = terms_per_step(weights.element)
 
     def emit_columns(start: Value, stop: Value, vectors: int) -> None:
         with cgutils.for_range_slice(b, start, stop, I64(vectors * LANES)) as (column, _):
 
-            def walk(first: Value, width: int) -> Iterator[tuple[Value, list[Address]]]:
-                corner = b.add(column, b.mul(first, I64(LANES)))
-                with cgutils.for_range(b, pages) as outer:
-                    page, later = (values + outer.index).follow(), (ahead + outer.index).follow()
-                    with cgutils.for_range(b, I64(BLOCK // pair)) as inner:
-                        offset = b.mul(b.add(b.mul(inner.index, dim), corner), I64(pair))
-                        for v in range(width):
-                            prefetch(b, later + offset + v * LANES * pair)
-                        step = b.add(b.mul(outer.index, I64(BLOCK // pair)), inner.index)
-                        yield step, [page + offset + v * LANES * pair for v in range(width)]
+            def walk(first: Value, width: int) -> Steps:
+                corner = b.add(b.mul(column, I64(BLOCK)), b.mul(first, I64(SQUARE)))
+                with cgutils.for_range(b, pages) as loop:
+                    page, later = ((table + loop.index).follow() + corner for table in (values, ahead))
+                    squares, fetch = ([start + v * SQUARE for v in range(width)] for start in (page, later))
+                    yield from _walk_squares(weights + b.mul(loop.index, I64(BLOCK)), squares, fetch)
 
-            Product(b, sums + column, dim, weights, stride, walk, cgutils.true_bit).emit(rows, vectors)
+            Product(b, sums + column, dim, I64(SPAN), pair, walk, cgutils.true_bit).emit(rows, vectors)
 
     whole = b.and_(dim, I64(-COLUMNS))
     emit_columns(I64(0), whole, VECTORS)
     emit_columns(whole, dim, 1)
+
+
+def _walk_squares(left: Address, squares: list[Address], ahead: list[Address]) -> Steps:
+    b, pair = left.b, terms_per_step(left.element)
+    with cgutils.for_range(b, I64(LANES // pair)) as loop:
+        term = b.mul(loop.index, I64(pair))
+        offset = b.mul(term, I64(LANES))
+        for square in ahead:
+            prefetch(b, square + offset)
+        yield left + term, [square + offset for square in squares]

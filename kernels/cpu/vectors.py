@@ -90,8 +90,8 @@ def copy(b: Builder, destination: Address, source: Address, count: Value) -> Non
 
 @primitive(types.void)
 def prefetch(b: Builder, source: Address) -> None:
-    """Starts to bring a line into the second-level cache. Any address is safe."""
-    call(b, "llvm.prefetch.p0", ir.VoidType(), source.to(I8), I32(0), I32(2), I32(1))
+    """Starts to bring a line into the cache. Any address is safe."""
+    call(b, "llvm.prefetch.p0", ir.VoidType(), source.to(I8), I32(0), I32(3), I32(1))
 
 
 @primitive(FLOATS)
@@ -171,27 +171,34 @@ def lane_max(b: Builder, vector: Value) -> Value:
     return _fold(b, vector, lambda left, right: maximum(b, left, right))
 
 
-def _exp2(b: Builder, x: Value, coefficients: list[float]) -> Value:
-    # Adding this leaves the nearest integer in the low bits, with the exponent's bias already on it.
-    shifter = broadcast(b, F32(1.5 * 2**23 + 127))
-    x = maximum(b, F32(-127), x)
-    shifted = b.fadd(x, shifter)
-    fraction, power = b.fsub(x, b.fsub(shifted, shifter)), F32(coefficients[-1])
+def _polynomial(b: Builder, x: Value, coefficients: list[float]) -> Value:
+    result = F32(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
-        power = fma(b, power, fraction, F32(coefficient))
-    return b.fmul(power, as_floats(b, b.shl(as_bits(b, shifted), broadcast(b, I32(23)))))
+        result = fma(b, result, x, F32(coefficient))
+    return result
 
 
 @primitive(FLOATS)
 def exp2(b: Builder, x: Value) -> Value:
     """2**x for x up to 127; exactly 0 from -127 down."""
-    return _exp2(b, x, [LN2**n / math.factorial(n) for n in range(8)])
+    # Adding this leaves the nearest integer in the low bits, with the exponent's bias already on it.
+    shifter = broadcast(b, F32(1.5 * 2**23 + 127))
+    x = maximum(b, F32(-127), x)
+    shifted = b.fadd(x, shifter)
+    power = _polynomial(b, b.fsub(x, b.fsub(shifted, shifter)), [LN2**n / math.factorial(n) for n in range(8)])
+    return b.fmul(power, as_floats(b, b.shl(as_bits(b, shifted), broadcast(b, I32(23)))))
 
 
 @primitive(FLOATS)
-def exp2_for(b: Builder, destination: Address, x: Value) -> Value:
-    """`exp2`, only as exact as the destination's type can show: a cubic is within 1e-4, and bf16 rounds by 4e-3."""
-    return _exp2(b, x, [1, 0.69328293, 0.24221096, 0.05500893]) if destination.element == BF16 else exp2(b, x)
+def exp2_for(b: Builder, operand: Address, x: Value) -> Value:
+    """`exp2`, only as exact as `operand` can show: a cubic is within 1e-4, where bf16 rounds by up to 4e-3."""
+    if operand.element != BF16:
+        return exp2(b, x)
+    # Operands are bf16 only on AVX-512, which can split off a fraction and scale by a power of two.
+    round_down, every_lane = I32(9), (x, I16(-1), I32(4))
+    fraction = call(b, "llvm.x86.avx512.mask.reduce.ps.512", x.type, x, round_down, *every_lane)
+    power = _polynomial(b, fraction, [1, 0.695117, 0.227642, 0.077069])
+    return call(b, "llvm.x86.avx512.mask.scalef.ps.512", x.type, power, x, *every_lane)
 
 
 @inline
