@@ -139,11 +139,11 @@ class Router:
         # While the router itself was stalled it was not listening, so that time is nobody's silence.
         listened = min(now - previous, 2 * TICK_SECONDS)
         for worker in self.workers:
-            overdue = worker.silence >= HEARTBEAT_SECONDS
+            worth_probing = worker.jobs or worker.silence >= HEARTBEAT_SECONDS
             worker.silence += listened
             if worker.silence > self._link_settings.peer_timeout:
                 self._lose(worker, "it is silent")
-            elif overdue:  # a send is how ZMQ reveals that a peer has gone
+            elif worth_probing:  # a send is how ZMQ reveals that a peer has gone
                 self._send(worker.peer, self._acknowledge)
         self._jobs.retry_parked()
 

@@ -15,7 +15,7 @@ from ..configs.launch import LogConfig
 from ..configs.settings import EngineConfig, LinkConfig, ModelConfig, WorkerConfig
 from ..configs.sources import Sources, suggestion
 from . import flags
-from .launch.tether import tethered
+from .launch.tether import exit_now, tethered
 
 INTERRUPTED = 128 + signal.SIGINT
 
@@ -58,8 +58,8 @@ def _serve(command: str, arguments: list[str]) -> None:
     _start_logging(sources.build(WorkerConfig).role if command == "worker" else "router", sources.build(LogConfig))
     # Until a process serves and sets its own handlers, it has nothing to finish. These raise no exception, because
     # one that lands inside torch's import aborts the process with a stack trace.
-    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
-    signal.signal(signal.SIGINT, lambda *_: os._exit(INTERRUPTED))
+    signal.signal(signal.SIGTERM, lambda *_: exit_now(0))
+    signal.signal(signal.SIGINT, lambda *_: exit_now(INTERRUPTED))
     if command == "worker":
         with tethered() if parsed.supervised else nullcontext():
             _work(sources)

@@ -5,10 +5,12 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import NoReturn
 
 from ...configs.errors import StartupError
 
-TETHER = 0
+TETHER, STDERR = 0, 2
+SHOW_CURSOR = b"\x1b[?25h"
 
 
 @contextmanager
@@ -25,4 +27,12 @@ def tethered() -> Iterator[None]:
 def _exit_with_launcher() -> None:
     with suppress(OSError):
         os.read(TETHER, 1)  # the launcher never writes, so this returns when its end closes
-    os._exit(1)
+    exit_now(1)
+
+
+def exit_now(status: int) -> NoReturn:
+    """Unwinds nothing, so it is safe at any moment; but a progress bar may have hidden the cursor."""
+    with suppress(OSError):
+        if os.isatty(STDERR):
+            os.write(STDERR, SHOW_CURSOR)
+    os._exit(status)
