@@ -46,6 +46,8 @@ class EngineConfig(Settings):
     threads: int | None = Field(
         None, ge=1, le=1024, description="CPU threads per worker; by default workers share the host's cores"
     )
+    reproducible: bool = Field(False, description="On a GPU, give the same bits in any batch; a CPU always does")
+    kv_cache_dtype: Literal["auto", "fp8"] = Field("auto", description="fp8 halves KV on a GPU, at a cost in accuracy")
     disaggregate: Literal["auto", "always"] = Field(
         "auto", description="auto lets a decode worker compute a short missing part of a prompt itself"
     )

@@ -15,6 +15,7 @@ from llguidance import LLMatcher
 from ..configs.settings import EngineConfig
 from .cache.cache import Cache
 from .cache.pages import Pages
+from .fetching import start_fetches
 from .generation import Generation
 from .loading.load import Loaded
 from .protocol.messages import Output, Role, Status, Submit, WorkerInfo
@@ -28,6 +29,8 @@ from .transfer.sender import Sender
 
 log = logging.getLogger(__name__)
 STEP_TOKENS = {"cpu": 256, "cuda": 4096}
+STAGING_POLL_SECONDS = 0.0002
+Computing = Callable[[], AbstractContextManager[object]]
 
 
 class Engine:
@@ -55,6 +58,9 @@ class Engine:
         self._vocab_size = checkpoint.vocab_size
         self._grammars = Grammars(checkpoint)
         self._times = StepTimes() if settings.disaggregate == "auto" else None
+        self._overlap = backend.asynchronous
+        self._launched = 0, 0.0  # the size of the step in flight, and when the device could start it
+        self._collected_at = 0.0
         self._generations: dict[int, Generation] = {}
         self._compiling: dict[int, tuple[Submit, Future[LLMatcher]]] = {}
         self._outputs: list[Output] = []
@@ -65,8 +71,9 @@ class Engine:
         return [self.sender.socket, *self.receiver.sockets]
 
     @property
-    def compiling(self) -> bool:
-        return bool(self._compiling)
+    def expecting(self) -> bool:
+        """Whether something will soon be ready that no socket announces."""
+        return bool(self._compiling) or self.sender.staging
 
     def submit(self, submit: Submit) -> None:
         self.abort(submit.ticket)
@@ -83,19 +90,18 @@ class Engine:
         if compiling := self._compiling.pop(ticket, None):
             compiling[1].cancel()
         if generation := self._generations.pop(ticket, None):
+            generation.ended = True
             self.receiver.cancel(generation)
             self.scheduler.remove(generation)
 
-    def step(self, computing: Callable[[], AbstractContextManager[object]] = nullcontext) -> list[Output]:
-        """Never waits. No socket is touched inside `computing`."""
+    def step(self, computing: Computing = nullcontext) -> list[Output]:
+        """Never waits on the network. No socket is touched inside `computing`."""
         self._begin_compiled()
         self.sender.poll()
         self.receiver.poll()
         self.scheduler.admit()
-        self._start_fetches()
-        if chunks := self.scheduler.plan():
-            with computing():
-                self._outputs += self._compute(chunks)
+        start_fetches(self.scheduler, self.receiver, self._times)
+        self._compute(self.scheduler.plan(), computing)
         self.sender.flush()
         outputs, self._outputs = self._outputs, []
         for output in outputs:
@@ -125,7 +131,7 @@ class Engine:
         self._grammars.close()
 
     def _begin(self, generation: Generation) -> None:
-        if generation.reply.finish and generation.prompt_logprobs is None:
+        if generation.reply.finish and not generation.unscored:
             self._outputs.append(generation.emit(None))
         else:
             self._generations[generation.ticket] = generation
@@ -142,29 +148,27 @@ class Engine:
             else:
                 self._begin(Generation(submit, matcher.result()))
 
-    def _start_fetches(self) -> None:
-        """Asks its source for what each sequence still lacks, unless computing that here is better."""
-        running = self.scheduler.running
-        undecided = [s for s in running if s.source is not None and not self.receiver.is_fetching(s)]
-        local = sum(len(s.tokens) - s.computed for s in running if s.source is None) if undecided else 0
-        for sequence in undecided:
-            if sequence.source is None or not self.scheduler.is_next(sequence):
-                continue
-            missing, tail = sequence.reusable - sequence.computed, len(sequence.tokens) - sequence.reusable
-            if missing <= 0 or (self._times is not None and self._times.beats_fetching(local + tail, missing)):
-                sequence.source = None
-                local += missing + tail
-            else:
-                self.receiver.fetch(sequence, sequence.source)
+    def _compute(self, chunks: list[Chunk], computing: Computing) -> None:
+        """On a GPU, this step's forward pass is queued before the last step's tokens are waited for."""
+        started, runner = time.perf_counter(), self.runner
+        with computing():
+            logits = runner.run(chunks) if chunks else None
+        while self.sender.staging and runner.flight and not runner.flight.results.ready():
+            self.sender.flush()
+            time.sleep(STAGING_POLL_SECONDS)
+        with computing():
+            self._collect()
+            if logits is not None:
+                self.scheduler.commit(chunks)
+                self._outputs += runner.draw(chunks, logits)
+                self._launched = sum([chunk.end - chunk.start for chunk in chunks]), max(started, self._collected_at)
+                self.steps, self.tokens_computed = self.steps + 1, self.tokens_computed + self._launched[0]
+            if not self._overlap:
+                self._collect()
 
-    def _compute(self, chunks: list[Chunk]) -> list[Output]:
-        started = time.perf_counter()
-        logits = self.runner.run(chunks)
-        for chunk in chunks:
-            self.scheduler.commit(chunk)
-        outputs = self.runner.emit(chunks, logits)
-        tokens = sum(chunk.end - chunk.start for chunk in chunks)
-        self.steps, self.tokens_computed = self.steps + 1, self.tokens_computed + tokens
-        if self._times is not None and outputs:  # without an output, a GPU has not been waited for
-            self._times.record(tokens, time.perf_counter() - started)
-        return outputs
+    def _collect(self) -> None:
+        if self.runner.flight:
+            self._outputs += self.runner.collect()
+            self._collected_at, (tokens, started) = time.perf_counter(), self._launched
+            if self._times is not None:
+                self._times.record(tokens, self._collected_at - started)

@@ -17,37 +17,49 @@ class Generation(Sequence):
         self.reply = Reply(request, matcher)
         for token in submit.generated:
             self.reply.accept(token)
+        self.ended = False  # a token that is still in flight is then dropped
         scoring = request.prompt_logprobs is not None and not submit.generated
-        self.prompt_logprobs: list[Logprob] | None = [] if scoring else None
+        self.unscored = len(request.prompt) - 1 if scoring else 0
+        self._prompt_logprobs: list[Logprob] | None = [] if scoring else None
         self._submitted_at = time.monotonic()
         self._started = False
 
     @property
     def logits_from(self) -> int:
-        return len(self.tokens) - 1 if self.prompt_logprobs is None else len(self.prompt_logprobs)
+        return len(self.tokens) - 1 - self.unscored
+
+    def add_scores(self, logprobs: list[Logprob]) -> None:
+        if self._prompt_logprobs is not None:
+            self._prompt_logprobs += logprobs
+            self.unscored -= len(logprobs)
+
+    def expect(self, row: int) -> None:
+        """Notes that a token is being drawn. Unless it is the last, a stand-in lets the next step be planned."""
+        self.streaming = self.reply.length + 1 < self.reply.request.max_tokens
+        if self.streaming:
+            self.tokens.append(-1 - row)
 
     def emit(self, token: int | None, logprob: Logprob | None = None) -> Output:
-        """Takes the next token, or None for a reply that was over before it began."""
-        start = None if self._started else self._start()
-        position = self.reply.length
+        """Takes the expected token, or None for a reply that was over before it began."""
+        reply, start = self.reply, None if self._started else self._start()
+        position = reply.length
         if token is not None:
-            self.tokens.append(token)
-            self.reply.accept(token)
-            self.streaming = True
-        finish = self.reply.finish
-        error = self.reply.error if finish == "error" else None
+            reply.accept(token)
+            if self.tokens[-1] < 0:
+                self.tokens[-1] = token
+        self.ended = reply.finish is not None
         tokens, logprobs = [] if token is None else [token], None if logprob is None else [logprob]
-        return Output(self.ticket, position, tokens, logprobs, finish, start, error)
+        return Output(self.ticket, position, tokens, logprobs, reply.finish, start, reply.error if self.ended else None)
 
     def _start(self) -> Start:
         now = time.monotonic()
         admitted_at = self.admitted_at or now
         start = Start(
-            cached_tokens=min(max(0, self.computed - self.work), len(self.reply.request.prompt)),
+            cached_tokens=max(0, len(self.reply.request.prompt) - self.work) if self.admitted_at else 0,
             queue_seconds=admitted_at - self._submitted_at,
             transfer_seconds=self.transfer_seconds,
             prefill_seconds=now - admitted_at - self.transfer_seconds,
-            prompt_logprobs=self.prompt_logprobs,
+            prompt_logprobs=self._prompt_logprobs,
         )
-        self._started, self.prompt_logprobs = True, None
+        self._started, self._prompt_logprobs = True, None
         return start

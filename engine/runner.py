@@ -1,18 +1,30 @@
-"""Runs a step's chunks through the model, and turns their logits into outputs."""
+"""Launches a step's forward pass and its sampling, and collects the tokens, on a GPU one step later."""
 
+from dataclasses import dataclass
 from functools import partial
 
-import torch
+import numpy as np
 from torch import Tensor
 
-from ..kernels.batch import BatchBuffers, Span
+from ..kernels.batch import BatchBuffers
+from ..kernels.interface import Download
 from .cache.pages import Pages
 from .generation import Generation
 from .loading.load import Loaded
 from .protocol.keys import BLOCK_SIZE, blocks_for
 from .protocol.messages import Logprob, Output
-from .sampling.sampler import sample, score
+from .sampling.sampler import logprobs, sample
 from .scheduler import Chunk, Scheduler
+
+
+@dataclass
+class Flight:
+    """A step whose tokens the host has not seen yet."""
+
+    generations: list[Generation]
+    tokens: Tensor | None  # on the device, where the next step can use them at once
+    tops: dict[int, int]  # the rows that want log-probabilities, and how many alternatives
+    results: Download  # the tokens, then the scores of those rows
 
 
 class Runner:
@@ -20,49 +32,70 @@ class Runner:
         self._backend, self._pages = loaded.backend, pages
         self._forward = partial(loaded.model.forward, pages.settled())
         table = min(scheduler.max_sequences, scheduler.max_tokens) * blocks_for(loaded.checkpoint.max_model_len)
-        self._buffers = BatchBuffers(
+        self.buffers = BatchBuffers(
             scheduler.max_tokens, table, BLOCK_SIZE, self._backend.tile_rows, self._backend.device
         )
+        self._backend.prepare(self._forward, self.buffers, scheduler.max_tokens, scheduler.max_sequences)
+        self.flight: Flight | None = None
 
     def run(self, chunks: list[Chunk]) -> Tensor:
         """Writes the chunks' KV, and returns the logits that they asked for."""
         self._pages.settled()
-        spans = [Span(s.tokens[start:end], start, s.blocks, outputs) for s, start, end, outputs in chunks]
-        return self._backend.run(self._forward, self._buffers.fill(spans))
+        spans = [(c.sequence.tokens[c.start : c.end], c.start, c.sequence.blocks, c.outputs) for c in chunks]
+        return self._backend.run(self._forward, self.buffers.fill(spans, self.flight.tokens if self.flight else None))
 
-    def emit(self, chunks: list[Chunk], logits: Tensor) -> list[Output]:
-        """An output for each generation whose chunk reached its last token."""
+    def draw(self, chunks: list[Chunk], logits: Tensor) -> list[Output]:
+        """Starts a token for each generation whose chunk reached its end. Returns the outputs that need none."""
         outputs: list[Output] = []
-        sampling: dict[int, Generation] = {}
+        rows: list[int] = []
+        generations: list[Generation] = []
         row = 0
-        for generation, _, end, count in chunks:
-            row += count
-            if not count or not isinstance(generation, Generation):
+        for chunk in chunks:
+            generation, row = chunk.sequence, row + chunk.outputs
+            if not chunk.outputs or not isinstance(generation, Generation) or generation.ended:
                 continue
-            if generation.prompt_logprobs is not None:
-                generation.prompt_logprobs += self._score_prompt(generation, logits[row - count : row], end - count)
-            if end == len(generation.tokens) and generation.reply.finish:
+            if generation.unscored:
+                generation.add_scores(self._score_prompt(generation, logits[row - chunk.outputs : row], chunk.end))
+            if chunk.end < len(generation.tokens):
+                continue
+            if generation.reply.finish:
                 outputs.append(generation.emit(None))
-            elif end == len(generation.tokens):
-                sampling[row - 1] = generation
-        if sampling:
-            outputs += self._sample(_rows(logits, list(sampling)), list(sampling.values()))
+            else:
+                generation.expect(len(rows))
+                rows.append(row - 1)
+                generations.append(generation)
+        self.flight = self._launch(self._rows(logits, rows), generations)
         return outputs
 
-    def _sample(self, logits: Tensor, generations: list[Generation]) -> list[Output]:
-        tokens = sample(self._backend, logits, [generation.reply for generation in generations])
-        tops = {row: top for row, g in enumerate(generations) if (top := g.reply.request.logprobs) is not None}
-        logprobs: dict[int, Logprob] = {}
-        if tops:
-            scores = score(self._backend, _rows(logits, list(tops)), [tokens[row] for row in tops], [*tops.values()])
-            logprobs = dict(zip(tops, scores, strict=True))
-        return [generation.emit(tokens[row], logprobs.get(row)) for row, generation in enumerate(generations)]
+    def collect(self) -> list[Output]:
+        """Waits for the step in flight, if there is one."""
+        flight, self.flight = self.flight, None
+        if flight is None or not (results := flight.results.wait()):
+            return []
+        scores = dict(zip(flight.tops, logprobs(results[1:], [*flight.tops.values()]), strict=True))
+        drawn = enumerate(zip(flight.generations, results[0].tolist(), strict=True))
+        return [generation.emit(token, scores.get(row)) for row, (generation, token) in drawn if not generation.ended]
 
-    def _score_prompt(self, generation: Generation, logits: Tensor, position: int) -> list[Logprob]:
-        following = generation.tokens[position + 1 : position + 1 + len(logits)]
-        tops = [generation.reply.request.prompt_logprobs or 0] * len(following)
-        return score(self._backend, logits[: len(following)], following, tops) if following else []
+    def _launch(self, logits: Tensor, generations: list[Generation]) -> Flight:
+        if not generations:
+            return Flight([], None, {}, self._backend.download([]))
+        replies = [generation.reply for generation in generations]
+        tokens = sample(self._backend, logits, replies)
+        tops = {row: top for row, reply in enumerate(replies) if (top := reply.request.logprobs) is not None}
+        rows = list(tops)
+        scores = self._score(self._rows(logits, rows), self._rows(tokens, rows), max(tops.values())) if tops else []
+        return Flight(generations, tokens, tops, self._backend.download([tokens, *scores]))
 
+    def _score_prompt(self, generation: Generation, logits: Tensor, end: int) -> list[Logprob]:
+        following = np.array(generation.tokens[end - len(logits) + 1 : end + 1])
+        top = generation.reply.request.prompt_logprobs or 0
+        scores = self._score(logits[: len(following)], self._backend.upload(following), top)
+        return logprobs(self._backend.download(scores).wait(), [top] * len(following))
 
-def _rows(logits: Tensor, rows: list[int]) -> Tensor:
-    return logits if len(rows) == len(logits) else logits.index_select(0, torch.tensor(rows, device=logits.device))
+    def _score(self, logits: Tensor, tokens: Tensor, top: int) -> list[Tensor]:
+        return list(self._backend.score(logits, tokens, min(top, logits.shape[1])))
+
+    def _rows(self, tensor: Tensor, rows: list[int]) -> Tensor:
+        if len(rows) == len(tensor):
+            return tensor
+        return tensor.index_select(0, self._backend.upload(np.array(rows, np.int64)))

@@ -3,15 +3,15 @@
 import bisect
 import itertools
 import time
-from collections.abc import Iterator
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from .cache.cache import Cache
-from .protocol.keys import blocks_for
+from .protocol.keys import BLOCK_SIZE, blocks_for
 from .sequence import Sequence
 
 
-class Chunk(NamedTuple):
+class Chunk(Struct, frozen=True, gc=False):
     sequence: Sequence
     start: int
     end: int
@@ -69,16 +69,24 @@ class Scheduler:
         return sequence.computed < len(sequence.tokens) and self.cache.claim(sequence)
 
     def plan(self) -> list[Chunk]:
-        chunks: list[Chunk] = []
-        tokens, outputs = self.max_tokens, self.max_sequences
-        for sequence in self._candidates():
+        """Streams first, so that their next token never waits for a prompt."""
+        chunks = [
+            Chunk(s, s.computed, s.computed + 1, 1)
+            for s in [s for s in self.running if s.streaming][: self.max_tokens]
+            # It may have been preempted for one before it, and needs a block only at a block's start.
+            if s.streaming and (s.computed % BLOCK_SIZE or self.grow(s, s.computed + 1))
+        ]
+        tokens, outputs = self.max_tokens - len(chunks), self.max_sequences - len(chunks)
+        for sequence in [s for s in self.running if not s.streaming and s.source is None]:
             if not tokens or not outputs:
                 break
+            if not self.is_running(sequence) or not self.is_next(sequence):
+                continue
             # Each output is a vocabulary-wide row, so a prompt that is being scored goes in slices.
-            start, logits_from = sequence.computed, sequence.logits_from
-            end = min(len(sequence.tokens), start + tokens, max(start, logits_from) + outputs)
+            start, first_output = sequence.computed, max(sequence.computed, sequence.logits_from)
+            end = min(len(sequence.tokens), start + tokens, first_output + outputs)
             if self.grow(sequence, end):
-                chunks.append(Chunk(sequence, start, end, max(0, end - max(start, logits_from))))
+                chunks.append(Chunk(sequence, start, end, max(0, end - first_output)))
                 tokens, outputs = tokens - (end - start), outputs - chunks[-1].outputs
         return chunks
 
@@ -101,16 +109,10 @@ class Scheduler:
         bisect.insort(self.waiting, sequence, key=_rank)
         self.preemptions += 1
 
-    def commit(self, chunk: Chunk) -> None:
-        chunk.sequence.work += chunk.end - chunk.start
-        self.cache.advance(chunk.sequence, chunk.end)
-
-    def _candidates(self) -> Iterator[Sequence]:
-        """Streams first, so that their next token never waits for a prompt. Skips those preempted meanwhile."""
-        yield from (sequence for sequence in self.running.copy() if sequence.streaming)
-        for sequence in [sequence for sequence in self.running if not sequence.streaming]:
-            if sequence.source is None and self.is_running(sequence) and self.is_next(sequence):
-                yield sequence
+    def commit(self, chunks: list[Chunk]) -> None:
+        for chunk in chunks:
+            chunk.sequence.work += chunk.end - chunk.start
+            self.cache.advance(chunk.sequence, chunk.end)
 
 
 def _position(line: list[Sequence], sequence: Sequence) -> int | None:

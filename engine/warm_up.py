@@ -17,6 +17,7 @@ def warm_up(engine: Engine) -> None:
         generation = Generation(Submit(0, request))
         cache.grow(generation, length)
         chunks = [Chunk(generation, 0, len(request.prompt), outputs)]
-        runner.emit(chunks, runner.run(chunks))
-        engine.pages.write(generation.blocks, engine.pages.read(generation.blocks))
+        runner.draw(chunks, runner.run(chunks))
+        runner.collect()
+        engine.pages.write(range(1), generation.blocks, *engine.pages.read(range(1), generation.blocks).wait())
         cache.release(generation)

@@ -3,6 +3,7 @@
 import gc
 import logging
 import signal
+import time
 from contextlib import closing
 
 import torch
@@ -24,7 +25,10 @@ from .transfer.endpoint import Endpoint
 from .warm_up import warm_up
 
 log = logging.getLogger(__name__)
-COMPILE_POLL_SECONDS = 0.001
+POLL_SECONDS = 0.001
+# Decoding is bound by memory, so it makes poor use of a core that a prompt could have. While it waits for KV from a
+# worker on the same cores, it pauses for this share of each step.
+COURTESY = 0.4
 
 
 def serve(model: ModelConfig, settings: EngineConfig, link: LinkConfig, worker: WorkerConfig) -> None:
@@ -54,19 +58,21 @@ class Worker:
         signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_leaving", True))
         engine, scheduler = self._engine, self._engine.scheduler
         while not self._leaving or self._owners or scheduler.running or scheduler.waiting:
-            steps, departures = engine.steps, scheduler.departures
+            steps, departures, started = engine.steps, scheduler.departures, time.monotonic()
             for link in self._links:
                 self._listen(link)
             outputs = engine.step(self._pulse.computing)
             self._report(outputs, ended=scheduler.departures != departures)
             pause = self._pulse.beat_if_due()
             if (engine.steps, scheduler.departures) == (steps, departures):
-                self._wait(COMPILE_POLL_SECONDS if engine.compiling else pause)
+                self._wait(0 if engine.expecting else pause)
+            elif engine.receiver.waiting and self._backend.crowded:
+                self._wait(min(pause, COURTESY * (time.monotonic() - started)))
 
     def _wait(self, seconds: float) -> None:
         self._backend.rest()
         sockets = [link.socket for link in self._links] + self._engine.sockets
-        zmq.select(sockets, [], [], seconds + 0.001)
+        zmq.select(sockets, [], [], max(seconds, POLL_SECONDS))
 
     def _listen(self, link: RouterLink) -> None:
         for message in link.receive():

@@ -3,17 +3,19 @@
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 
 class Span(NamedTuple):
     """Consecutive tokens of one sequence."""
 
-    tokens: Sequence[int]
+    tokens: Sequence[int]  # -1 - i stands for the token that row i of the step before is still drawing
     start: int  # the position of the first
     blocks: "array[int]"  # int32; the sequence's blocks, at least up to the last token's
     outputs: int  # how many tokens, counted from the end, need logits
@@ -38,32 +40,46 @@ class BatchBuffers:
     def __init__(self, max_rows: int, max_blocks: int, block_size: int, tile_rows: int, device: torch.device) -> None:
         self._block_size, self._tile_rows = block_size, tile_rows
         sizes = [max_rows, max_rows, max_rows, max_rows, 4 * max_rows, 4 * max_rows, max_blocks]
-        self._host = torch.zeros(sum(sizes), dtype=torch.int32, pin_memory=device.type == "cuda")
+        self._host = torch.zeros(sum(sizes), dtype=torch.int32)
         self._device = self._host.to(device)
         self._offsets = np.cumsum([0, *sizes[:-1]]).tolist()
 
-    def fill(self, spans: Sequence[Span]) -> Batch:
-        size = self._block_size
-        tokens, positions, slots, output_rows, tiles, output_tiles, blocks = fields = [array("i") for _ in range(7)]
-        for span in spans:
-            end = span.start + len(span.tokens)
-            self._cut(tiles, len(tokens), span.start, end, len(blocks))
-            self._cut(output_tiles, len(output_rows), end - span.outputs, end, len(blocks))
-            tokens.extend(span.tokens)
-            output_rows.extend(range(len(tokens) - span.outputs, len(tokens)))
-            positions.extend(range(span.start, end))
-            slots.extend([span.blocks[p // size] * size + p % size for p in range(span.start, end)])
-            blocks.extend(span.blocks)
+    def fill(self, spans: Sequence[tuple[Sequence[int], int, "array[int]", int]], drawn: Tensor | None = None) -> Batch:
+        """`spans` are `Span`s, and `drawn` holds the tokens that their negative ones stand for."""
+        tokens, starts, tables, outputs = zip(*spans, strict=True)
+        counts, sizes, starts, outputs = np.array([[*map(len, tokens)], [*map(len, tables)], starts, outputs])
+        blocks, table_starts = np.frombuffer(b"".join(tables), np.int32), sizes.cumsum() - sizes
+        owners, places = _enumerate(counts)
+        positions = starts[owners] + places
+        slots = blocks[table_starts[owners] + positions // self._block_size] * self._block_size
+        slots += positions % self._block_size
+        wanted = np.flatnonzero(places >= (counts - outputs)[owners])
+        tiles = self._cut(counts, starts, table_starts)
+        output_tiles = self._cut(outputs, starts + counts - outputs, table_starts)
 
+        fields = [[*chain.from_iterable(tokens)], positions, slots, wanted, tiles, output_tiles, blocks]
         host, views = self._host.numpy(), []
         for offset, field in zip(self._offsets, fields, strict=True):
             host[offset : offset + len(field)] = field
             views.append(self._device[offset : offset + len(field)])
         if self._device is not self._host:
+            # A pinned copy of its own, since the next batch is built while this one may still be in the queue.
             used = self._offsets[-1] + len(blocks)
-            self._device[:used].copy_(self._host[:used])
+            self._device[:used].copy_(self._host[:used].pin_memory(), non_blocking=True)
+        if drawn is not None:
+            views[0].copy_(torch.where(views[0] < 0, drawn[(-1 - views[0]).clamp(min=0)], views[0]))
         return Batch(views[0], views[1], views[2], views[6], views[4].view(-1, 4), views[3], views[5].view(-1, 4))
 
-    def _cut(self, tiles: "array[int]", row: int, start: int, end: int, table: int) -> None:
-        for first in range(start, end, self._tile_rows):
-            tiles.extend((row + first - start, min(self._tile_rows, end - first), first, table))
+    def _cut(
+        self, counts: NDArray[np.int64], starts: NDArray[np.int64], tables: NDArray[np.int64]
+    ) -> NDArray[np.int64]:
+        owners, places = _enumerate(-(-counts // self._tile_rows))
+        skipped = places * self._tile_rows
+        rows = np.minimum(counts[owners] - skipped, self._tile_rows)
+        return np.array([rows.cumsum() - rows, rows, starts[owners] + skipped, tables[owners]]).T.ravel()
+
+
+def _enumerate(counts: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """For runs of these lengths laid end to end: each item's run, and its place in that run."""
+    owners = np.arange(len(counts)).repeat(counts)
+    return owners, np.arange(len(owners)) - (counts.cumsum() - counts)[owners]

@@ -4,15 +4,18 @@ Activations are [rows, width] tensors whose dtype is the back end's own affair: 
 operation to the next. Widths and head sizes are multiples of 16; the vocabulary may have any size.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from .batch import Batch
+from .batch import Batch, BatchBuffers
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,19 @@ class Scores(NamedTuple):
     top_values: Tensor  # [rows, top] float32
 
 
+class Download:
+    """Host tensors. A device that works behind the host's back returns a subclass, whose tensors are yet to fill."""
+
+    def __init__(self, tensors: list[Tensor]) -> None:
+        self._tensors = tensors
+
+    def ready(self) -> bool:
+        return True
+
+    def wait(self) -> list[Tensor]:
+        return self._tensors
+
+
 class Backend(ABC):
     device: torch.device
     dtype: torch.dtype  # of weights and KV
@@ -54,6 +70,8 @@ class Backend(ABC):
     kv_format: str  # names the order of elements in a page
     weight_format: str | None = None  # names what `pack` makes, if that is worth keeping on disk and mapping
     tile_rows: int  # most tokens in one of a batch's tiles
+    asynchronous = False  # whether operations return before they are done, so that the host can plan the next step
+    neighbourhood: str | None = None  # back ends with equal names can pass pages by handle instead of by value
 
     def pack(self, weight: Tensor, gated: bool = False) -> Tensor:
         """Turns a [rows, inputs] host tensor into a `Matrix.weight`."""
@@ -66,13 +84,38 @@ class Backend(ABC):
         """
         return torch.empty(layers, kv_heads, blocks, 2, block_size, head_dim, dtype=self.dtype, device=self.device)
 
+    def upload(self, values: NDArray[np.generic]) -> Tensor:
+        """The device's copy, made without waiting for the device."""
+        return torch.from_numpy(values)
+
+    def download(self, tensors: list[Tensor]) -> Download:
+        """Ready once these tensors, and all operations before them, are. There may be none."""
+        return Download(tensors)
+
     def gather(self, pool: Tensor, blocks: Tensor) -> Tensor:
         """A contiguous host copy of `pool[:, :, blocks]`; `blocks` is an int64 host tensor."""
-        return pool.index_select(2, blocks)
+        return torch.from_numpy(_as_bytes(pool).take(blocks.numpy(), 2)).view(pool.dtype)
 
     def scatter(self, pool: Tensor, blocks: Tensor, pages: Tensor) -> None:
         """The inverse of `gather`."""
-        pool.index_copy_(2, blocks, pages)
+        _as_bytes(pool)[:, :, blocks.numpy()] = _as_bytes(pages)
+
+    def export_pages(self, layers: Tensor, blocks: Tensor, by_handle: bool) -> Download:
+        """One uint8 tensor: what `gather` gives for `layers`, a slice of the pool, or a handle to that.
+
+        It is ready as soon as the latest run has written those layers. Later runs may overwrite the blocks at once.
+        """
+        return Download([self.gather(layers, blocks).view(torch.uint8).flatten()])
+
+    def import_pages(self, layers: Tensor, blocks: Tensor, data: Tensor, by_handle: bool) -> None:
+        """Writes what another back end exported, for later runs to see. Raises ValueError if it is not that."""
+        shape = (*layers.shape[:2], len(blocks), *layers.shape[3:])
+        if by_handle or len(data) != math.prod(shape) * self.dtype.itemsize:
+            raise ValueError(f"{len(data)} bytes are not the pages of {len(blocks)} blocks")
+        self.scatter(layers, blocks, data.view(self.dtype).view(shape))
+
+    def prepare(self, forward: Callable[[Batch], Tensor], buffers: BatchBuffers, rows: int, outputs: int) -> None:  # noqa: B027
+        """Readies `run` for batches up to these sizes. It may write anywhere in the pool, which is still unused."""
 
     def run(self, forward: Callable[[Batch], Tensor], batch: Batch) -> Tensor:
         """`forward(batch)`, valid until the next run.
@@ -81,6 +124,11 @@ class Backend(ABC):
         operations below, and the batch must come from one `BatchBuffers`.
         """
         return forward(batch)
+
+    @property
+    def crowded(self) -> bool:
+        """Whether the last run had to leave part of the device to another worker."""
+        return False
 
     def rest(self) -> None:  # noqa: B027
         """Says that no run will follow at once, so that other workers may use the device."""
@@ -124,3 +172,8 @@ class Backend(ABC):
     @abstractmethod
     def score(self, logits: Tensor, tokens: Tensor, top: int) -> Scores:
         """Log-probabilities of int64 `tokens`, one a row, and of each row's `top` likeliest."""
+
+
+def _as_bytes(tensor: Tensor) -> NDArray[np.uint8]:
+    """NumPy moves a page with one memcpy, several times as fast as torch's indexing."""
+    return tensor.view(torch.uint8).numpy()

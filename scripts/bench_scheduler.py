@@ -34,8 +34,8 @@ def step_seconds(running: int, queued: int, blocks: int) -> float:
         for sequence in arrivals:
             scheduler.add(sequence)
         scheduler.admit()
-        for chunk in scheduler.plan():
-            scheduler.commit(chunk)
+        scheduler.commit(chunks := scheduler.plan())
+        for chunk in chunks:
             if chunk.end == PROMPT + REPLY:
                 scheduler.remove(chunk.sequence)
             elif chunk.outputs:

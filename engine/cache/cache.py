@@ -52,10 +52,11 @@ class Cache:
 
         The count only grows, and it alone says what is published, so a late or repeated report has nothing to undo.
         """
-        whole = sequence.computed // BLOCK_SIZE
-        sequence.computed = max(sequence.computed, end)
-        if self._prefix_caching:
-            for index in range(whole, sequence.computed // BLOCK_SIZE):
+        if end <= sequence.computed:
+            return
+        whole, sequence.computed = sequence.computed // BLOCK_SIZE, end
+        if end // BLOCK_SIZE > whole and self._prefix_caching:
+            for index in range(whole, end // BLOCK_SIZE):
                 key = sequence.key(index)
                 sequence.blocks[index] = self.pool.publish(sequence.blocks[index], key)
                 self.producers.pop(key, None)

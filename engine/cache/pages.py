@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from ...kernels.interface import Backend
+from ...kernels.interface import Backend, Download
 from ..protocol.keys import BLOCK_SIZE
 from .cache import Cache
 from .groups import FullAttention
@@ -14,7 +14,8 @@ from .groups import FullAttention
 class Pages:
     def __init__(self, backend: Backend, group: FullAttention, cache: Cache) -> None:
         self.block_bytes = group.block_bytes(backend.dtype.itemsize)
-        self._backend, self._group, self._offload = backend, group, cache.offload
+        self.layers, self.neighbourhood = group.layers, backend.neighbourhood
+        self._backend, self._offload = backend, cache.offload
         self._pool = backend.new_pool(group.layers, group.kv_heads, cache.pool.size, BLOCK_SIZE, group.head_size)
         self._host = torch.empty(group.shape(cache.offload.pool.size), dtype=backend.dtype)
 
@@ -27,14 +28,13 @@ class Pages:
             self._backend.scatter(self._pool, _index(loads), self._host.index_select(2, _index(loads.values())))
         return self._pool
 
-    def read(self, blocks: Iterable[int]) -> memoryview:
+    def read(self, layers: range, blocks: Iterable[int], by_handle: bool = False) -> Download:
         """A copy, so the blocks may be reused while it waits to be sent."""
-        return self._backend.gather(self.settled(), _index(blocks)).view(torch.uint8).flatten().numpy().data
+        return self._backend.export_pages(self.settled()[layers.start : layers.stop], _index(blocks), by_handle)
 
-    def write(self, blocks: Iterable[int], data: memoryview) -> None:
-        index = _index(blocks)
-        pages = torch.frombuffer(data, dtype=self._backend.dtype).view(self._group.shape(len(index)))
-        self._backend.scatter(self.settled(), index, pages)
+    def write(self, layers: range, blocks: Iterable[int], data: Tensor, by_handle: bool = False) -> None:
+        """Raises ValueError if `data` is not what `read` gives."""
+        self._backend.import_pages(self.settled()[layers.start : layers.stop], _index(blocks), data, by_handle)
 
 
 def _index(blocks: Iterable[int]) -> Tensor:

@@ -17,7 +17,7 @@ class Penalties:
         self._sampling = sampling
         self._places: dict[int, int] = {}
         self._counts: Counter[int] = Counter()
-        self._counting = sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty
+        self.counting = sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty
         for token, bias in sampling.logit_bias.items():
             self.shifts[self._place(token)] = bias
         if sampling.repetition_penalty != 1:
@@ -25,7 +25,7 @@ class Penalties:
                 self.scales[self._place(token)] = sampling.repetition_penalty
 
     def accept(self, token: int) -> None:
-        if not self._counting:
+        if not self.counting:
             return
         sampling, place = self._sampling, self._place(token)
         self._counts[token] += 1

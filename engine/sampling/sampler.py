@@ -1,78 +1,69 @@
-"""Draws a token for each row of logits."""
-
-import hashlib
-import struct
+"""Draws a token for each row of logits, without waiting for the device."""
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ...kernels.interface import Backend, Draws
 from ..protocol.messages import Logprob
 from .reply import Reply
 
-COLDEST = 1e-5  # below this, dividing by the temperature could overflow, and the draw is greedy anyway
+
+def sample(backend: Backend, logits: Tensor, replies: list[Reply]) -> Tensor:
+    """Leaves `logits` as it found them, so that log-probabilities are the model's own."""
+    ruled = {row: reply for row, reply in enumerate(replies) if reply.has_rules}
+    draws = _draws(backend, replies, _allowed(backend, ruled, logits))
+    if not any(reply.penalties.ids for reply in ruled.values()):
+        return backend.sample(logits, draws)
+    rows, ids, scales, shifts = _edits(backend, ruled)
+    plain = logits[rows, ids]
+    logits[rows, ids] = torch.where(plain > 0, plain / scales, plain * scales) + shifts
+    tokens = backend.sample(logits, draws)
+    logits[rows, ids] = plain
+    return tokens
 
 
-def sample(backend: Backend, logits: Tensor, replies: list[Reply]) -> list[int]:
-    """Leaves `logits` as it found them, for `score`."""
-    draws = _draws(replies, logits)
-    if any(reply.penalties.ids for reply in replies):
-        rows, ids, scales, shifts = _edits(replies, logits.device)
-        plain = logits[rows, ids]
-        logits[rows, ids] = torch.where(plain > 0, plain / scales, plain * scales) + shifts
-        tokens = backend.sample(logits, draws)
-        logits[rows, ids] = plain
-    else:
-        tokens = backend.sample(logits, draws)
-    forced = (reply.thought.forced for reply in replies)
-    return [drawn if must is None else must for drawn, must in zip(tokens.tolist(), forced, strict=True)]
-
-
-def score(backend: Backend, logits: Tensor, tokens: list[int], tops: list[int]) -> list[Logprob]:
-    """Each row's log-probability of its token, with as many alternatives as `tops` says."""
-    scores = backend.score(logits, torch.tensor(tokens, device=logits.device), min(max(tops), logits.shape[1]))
-    rows = zip(scores.chosen.tolist(), scores.top_ids.tolist(), scores.top_values.tolist(), tops, strict=True)
+def logprobs(scores: list[Tensor], tops: list[int]) -> list[Logprob]:
+    """From the host's copy of `Scores`, with as many alternatives in each row as `tops` says."""
+    rows = zip(*(column.tolist() for column in scores), tops, strict=True)
     return [Logprob(chosen, ids[:top], values[:top]) for chosen, ids, values, top in rows]
 
 
-def _draws(replies: list[Reply], logits: Tensor) -> Draws:
-    def column(values: list[float] | list[int], dtype: type[np.generic]) -> Tensor:
-        return torch.from_numpy(np.array(values, dtype)).to(logits.device)
-
-    settings = [reply.request.sampling for reply in replies]
-    return Draws(
-        temperature=column([s.temperature if s.temperature >= COLDEST else 0.0 for s in settings], np.float32),
-        top_k=column([s.top_k for s in settings], np.int32),
-        top_p=column([s.top_p for s in settings], np.float32),
-        min_p=column([s.min_p for s in settings], np.float32),
-        keys=column([_noise_key(reply) for reply in replies], np.int64),
-        allowed=_allowed(replies, logits),
-    )
+def _draws(backend: Backend, replies: list[Reply], allowed: Tensor | None) -> Draws:
+    count = len(replies)
+    settings = np.frombuffer(b"".join([reply.settings for reply in replies]), np.int32).reshape(count, 6)
+    streams = settings[:, :2].copy().view(np.uint64)[:, 0]
+    keys = _noise_keys(streams, np.array([reply.length for reply in replies], np.uint64))
+    words = backend.upload(np.concatenate([keys.view(np.int32), settings[:, 2:].T.ravel()]))
+    temperature, top_p, min_p = words[3 * count :].view(torch.float32).view(3, count)
+    return Draws(temperature, words[2 * count : 3 * count], top_p, min_p, words[: 2 * count].view(torch.int64), allowed)
 
 
-def _noise_key(reply: Reply) -> int:
-    """A draw depends on seed, choice and position alone, so it is the same wherever and whenever it is made."""
-    counter = struct.pack("<QII", reply.request.sampling.seed, reply.request.sampling.choice, reply.length)
-    return int.from_bytes(hashlib.blake2b(counter, digest_size=8).digest(), signed=True)
+def _noise_keys(streams: NDArray[np.uint64], positions: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """SplitMix64. A draw depends on seed, choice and position alone, so it is the same wherever it is made."""
+    keys = streams + positions * np.uint64(0x9E3779B97F4A7C15)
+    keys = (keys ^ keys >> 30) * np.uint64(0xBF58476D1CE4E5B9)
+    keys = (keys ^ keys >> 27) * np.uint64(0x94D049BB133111EB)
+    return keys ^ keys >> 31
 
 
-def _allowed(replies: list[Reply], logits: Tensor) -> Tensor | None:
-    rows = [row for row, reply in enumerate(replies) if reply.restricted]
+def _allowed(backend: Backend, replies: dict[int, Reply], logits: Tensor) -> Tensor | None:
+    rows = [row for row, reply in replies.items() if reply.restricted]
     if not rows:
         return None
-    masks = np.full((len(replies), -(-logits.shape[1] // 32)), 0xFFFFFFFF, np.uint32)
+    masks = np.full((len(logits), -(-logits.shape[1] // 32)), 0xFFFFFFFF, np.uint32)
     for row in rows:
         replies[row].restrict(masks[row])
-    return torch.from_numpy(masks.view(np.int32)).to(logits.device)
+    return backend.upload(masks.view(np.int32))
 
 
-def _edits(replies: list[Reply], device: torch.device) -> list[Tensor]:
-    edits = [reply.penalties for reply in replies]
+def _edits(backend: Backend, replies: dict[int, Reply]) -> list[Tensor]:
+    edits = [reply.penalties for reply in replies.values()]
     columns = [
-        np.repeat(np.arange(len(edits)), [len(edit.ids) for edit in edits]),
+        np.repeat(list(replies), [len(edit.ids) for edit in edits]),
         np.concatenate([edit.ids for edit in edits]),
         np.concatenate([edit.scales for edit in edits]),
         np.concatenate([edit.shifts for edit in edits]),
     ]
-    return [torch.from_numpy(column).to(device) for column in columns]
+    return [backend.upload(column) for column in columns]

@@ -10,8 +10,6 @@ from msgspec import Meta, Struct
 from ..protocol.messages import Layout
 from ..protocol.request import Count, Priority, TokenId
 
-WINDOW_BYTES = 128 << 20  # most data of one transfer that is sent but not yet confirmed
-MESSAGE_BYTES = 4 << 20  # a message holds as many whole blocks as fit this, and at least one
 TransferId = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 
 
@@ -23,6 +21,7 @@ class Fetch(Struct, frozen=True, tag=True):
     first: Count  # the first block that is wanted
     scope: bytes
     priority: Priority
+    neighbourhood: str | None = None  # the asker's, if it can take pages by handle
 
 
 class Credit(Struct, frozen=True, tag=True):
@@ -37,13 +36,22 @@ class Cancel(Struct, frozen=True, tag=True):
 
 
 class Blocks(Struct, frozen=True, tag=True):
-    """Followed by a frame with the pages of `count` blocks. With a count of 0, it only shows that work goes on."""
+    """Followed by a frame with some layers of `count` blocks. All their layers come, in order, before later blocks."""
 
     transfer: TransferId
     epoch: str
     first: Count
     count: Count
+    first_layer: Count
+    layers: Count
     work: Count  # tokens computed for this transfer so far
+    by_handle: bool = False
+
+
+class Alive(Struct, frozen=True, tag=True):
+    """Shows that a fetch has not been forgotten, however long it is in the queue."""
+
+    transfer: TransferId
 
 
 class Failure(Struct, frozen=True, tag=True):
@@ -52,4 +60,4 @@ class Failure(Struct, frozen=True, tag=True):
 
 
 ToSender = Fetch | Credit | Cancel
-ToReceiver = Blocks | Failure
+ToReceiver = Blocks | Alive | Failure

@@ -17,6 +17,7 @@ class Peer:
         # Readable once the connection drops or fails, which saves waiting out a dead peer's silence.
         self.monitor = self.socket.get_monitor_socket(zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED)
         self.used_at = time.monotonic()
+        self.takes_handles = True  # until one fails to open
 
     @property
     def broken(self) -> bool:

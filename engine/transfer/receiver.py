@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import msgspec
+import torch
 import zmq
 
 from ...configs.errors import StartupError
@@ -16,7 +17,7 @@ from ..protocol.messages import Layout, Source
 from ..protocol.sockets import MALFORMED, arrivals, offer
 from ..scheduler import Scheduler
 from ..sequence import Sequence
-from .messages import Blocks, Cancel, Credit, Failure, Fetch, ToReceiver, ToSender
+from .messages import Alive, Blocks, Cancel, Credit, Failure, Fetch, ToReceiver, ToSender
 from .peers import Peer
 
 log = logging.getLogger(__name__)
@@ -31,6 +32,8 @@ class Import:
     started_at: float
     heard_at: float
     work: int = 0
+    partial: int = 0  # further blocks, of which only `layers` have come
+    layers: int = 0
 
 
 class Receiver:
@@ -49,6 +52,10 @@ class Receiver:
     def sockets(self) -> list[zmq.Socket]:
         return [socket for peer in self._peers.values() for socket in (peer.socket, peer.monitor)]
 
+    @property
+    def waiting(self) -> bool:
+        return bool(self._imports)
+
     def is_fetching(self, sequence: Sequence) -> bool:
         return sequence in self._by_sequence
 
@@ -62,7 +69,10 @@ class Receiver:
         job = Import(secrets.randbits(63), peer, sequence, first, now, now)
         self._imports[job.transfer] = self._by_sequence[sequence] = job
         tokens = sequence.tokens[: sequence.reusable]
-        self._send(job, Fetch(job.transfer, source.id, self._layout, tokens, first, sequence.scope, sequence.priority))
+        near = self._pages.neighbourhood if peer.takes_handles else None
+        self._send(
+            job, Fetch(job.transfer, source.id, self._layout, tokens, first, sequence.scope, sequence.priority, near)
+        )
 
     def cancel(self, sequence: Sequence) -> None:
         if job := self._by_sequence.pop(sequence, None):
@@ -92,7 +102,9 @@ class Receiver:
 
     def _is_wanted(self, job: Import) -> bool:
         """False once the sequence has been preempted, or has moved on by other means."""
-        return job.sequence.computed == job.received * BLOCK_SIZE and self._scheduler.is_running(job.sequence)
+        sequence = job.sequence
+        unmoved = (sequence.computed, len(sequence.blocks)) == (job.received * BLOCK_SIZE, job.received + job.partial)
+        return unmoved and self._scheduler.is_running(sequence)
 
     def _handle(self, peer: Peer, frames: list[zmq.Frame], now: float) -> None:
         try:
@@ -103,19 +115,23 @@ class Receiver:
         if (job := self._imports.get(message.transfer)) is None or job.peer is not peer:
             return
         job.heard_at = now
-        if isinstance(message, Failure):
-            self._fail(job, repr(message.reason[:200]))
-        elif len(frames) != 2 or not self._is_next(job, message, len(frames[1])):
-            self._fail(job, "its blocks were not the ones expected")
-        elif message.count:
-            self._store(job, message, frames[1].buffer)
+        match message:
+            case Alive():
+                pass
+            case Failure():
+                self._fail(job, repr(message.reason[:200]))
+            case Blocks() if len(frames) == 2 and len(frames[1]) and self._is_next(job, message):
+                self._store(job, message, frames[1].buffer)
+            case Blocks():
+                self._fail(job, "its blocks were not the ones expected")
 
-    def _is_next(self, job: Import, blocks: Blocks, size: int) -> bool:
+    def _is_next(self, job: Import, blocks: Blocks) -> bool:
         return (
             blocks.epoch == job.peer.source.id
-            and blocks.first == job.received
-            and (blocks.first + blocks.count) * BLOCK_SIZE <= job.sequence.reusable
-            and size == blocks.count * self._pages.block_bytes
+            and (blocks.first, blocks.first_layer) == (job.received, job.layers)
+            and job.partial in (0, blocks.count)
+            and 0 < blocks.count <= job.sequence.reusable // BLOCK_SIZE - blocks.first
+            and 0 < blocks.layers <= self._pages.layers - blocks.first_layer
         )
 
     def _store(self, job: Import, blocks: Blocks, data: memoryview) -> None:
@@ -123,15 +139,27 @@ class Receiver:
         if not self._is_wanted(job) or not self._scheduler.grow(sequence, last * BLOCK_SIZE):
             self.cancel(sequence)
             return
-        self._pages.write(sequence.blocks[blocks.first : last], data)
-        self._scheduler.cache.advance(sequence, last * BLOCK_SIZE)
-        self.bytes_received += len(data)
-        job.received, job.work = last, blocks.work
-        if sequence.computed < sequence.reusable:
-            self._send(job, Credit(job.transfer, last))
+        layers = range(blocks.first_layer, blocks.first_layer + blocks.layers)
+        try:
+            pages = torch.frombuffer(data, dtype=torch.uint8)
+            self._pages.write(layers, sequence.blocks[blocks.first : last], pages, blocks.by_handle)
+        except ValueError as error:
+            job.peer.takes_handles = False
+            self._fail(job, str(error))
+            return
+        self.bytes_received += blocks.count * blocks.layers * self._pages.block_bytes // self._pages.layers
+        job.partial, job.layers, job.work = blocks.count, layers.stop, blocks.work
+        if job.layers == self._pages.layers:
+            self._complete(job, last)
+
+    def _complete(self, job: Import, blocks: int) -> None:
+        job.received, job.partial, job.layers = blocks, 0, 0
+        self._scheduler.cache.advance(job.sequence, blocks * BLOCK_SIZE)
+        if job.sequence.computed < job.sequence.reusable:
+            self._send(job, Credit(job.transfer, blocks))
         else:
-            self.cancel(sequence)
-            sequence.source = None
+            self.cancel(job.sequence)
+            job.sequence.source = None
 
     def _hang_up(self, peer: Peer) -> None:
         for job in [job for job in self._imports.values() if job.peer is peer]:

@@ -2,21 +2,25 @@
 
 import logging
 import time
-from dataclasses import dataclass
+from collections import deque
+from dataclasses import dataclass, field
 
 import msgspec
 import zmq
 
+from ...kernels.interface import Download
 from ..cache.pages import Pages
-from ..protocol.keys import BLOCK_SIZE
-from ..protocol.messages import WorkerInfo
+from ..protocol.keys import BLOCK_SIZE, blocks_for
+from ..protocol.messages import MAX_FRAME_BYTES, WorkerInfo
 from ..protocol.sockets import MALFORMED, arrivals, offer
 from ..scheduler import Scheduler
 from ..sequence import Sequence
-from .messages import MESSAGE_BYTES, WINDOW_BYTES, Blocks, Cancel, Credit, Failure, Fetch, ToSender
+from .messages import Alive, Blocks, Cancel, Credit, Failure, Fetch, ToSender
 
 log = logging.getLogger(__name__)
 MAX_EXPORTS = 16384
+WINDOW_BYTES = 128 << 20  # of one transfer may be unconfirmed, or two steps' blocks if that is more
+MESSAGE_BYTES = 4 << 20  # a message holds as many layers as fit this, and at least one
 
 
 @dataclass
@@ -24,9 +28,11 @@ class Export:
     peer: bytes
     transfer: int
     sequence: Sequence
-    sent: int
+    sent: int  # blocks, with those that are only staged
     confirmed: int
     heard_at: float
+    by_handle: bool
+    staged: deque[tuple[Blocks, Download]] = field(default_factory=deque)
 
 
 class Sender:
@@ -38,7 +44,14 @@ class Sender:
         self._info, self._vocab_size, self._timeout = info, vocab_size, timeout
         self._scheduler, self._pages = scheduler, pages
         self._exports: dict[tuple[bytes, int], Export] = {}
+        self._window = max(WINDOW_BYTES // pages.block_bytes, 2 * blocks_for(scheduler.max_tokens))
+        self._layer_bytes = pages.block_bytes // pages.layers
         self._decoder = msgspec.msgpack.Decoder(ToSender)
+
+    @property
+    def staging(self) -> bool:
+        """Whether the device is still making pages that are due to be sent."""
+        return any(export.staged for export in self._exports.values())
 
     def poll(self) -> None:
         now = time.monotonic()
@@ -53,20 +66,18 @@ class Sender:
                 self._end(export)
 
     def flush(self) -> None:
-        """Sends every finished block for which there is credit."""
-        per_message, window = (max(1, size // self._pages.block_bytes) for size in (MESSAGE_BYTES, WINDOW_BYTES))
+        """Stages every finished block for which there is credit, and sends the layers that are ready."""
         for export in list(self._exports.values()):
-            ready = min(export.sequence.computed // BLOCK_SIZE, export.confirmed + window)
-            reachable = True
-            while reachable and export.sent < ready:
-                reachable = self._send(export, min(per_message, ready - export.sent))
-            if not reachable or export.sent * BLOCK_SIZE == len(export.sequence.tokens):
+            ready = min(export.sequence.computed // BLOCK_SIZE, export.confirmed + self._window)
+            while export.sent < ready:
+                self._stage(export, min(ready - export.sent, MAX_FRAME_BYTES // self._layer_bytes))
+            reachable = self._send_ready(export)
+            if not reachable or (export.sent * BLOCK_SIZE == len(export.sequence.tokens) and not export.staged):
                 self._end(export)
 
     def beat(self) -> None:
-        """Tells each peer that its fetch is alive, however long it has been in the queue."""
         for export in self._exports.values():
-            self._send(export, 0)
+            offer(self.socket, export.peer, msgspec.msgpack.encode(Alive(export.transfer)))
 
     def _handle(self, peer: bytes, message: ToSender, now: float) -> None:
         export = self._exports.get((peer, message.transfer))
@@ -76,7 +87,8 @@ class Sender:
                     offer(self.socket, peer, msgspec.msgpack.encode(Failure(message.transfer, reason)))
                     return
                 sequence = Sequence(message.tokens, message.scope, message.priority)
-                export = Export(peer, message.transfer, sequence, message.first, message.first, now)
+                by_handle = message.neighbourhood is not None and message.neighbourhood == self._pages.neighbourhood
+                export = Export(peer, message.transfer, sequence, message.first, message.first, now, by_handle)
                 self._exports[peer, message.transfer] = export
                 self._scheduler.add(sequence)
             case Credit() if export is not None:
@@ -96,13 +108,24 @@ class Sender:
             return "a token id is out of range"
         return "too many transfers are open" if len(self._exports) >= MAX_EXPORTS else None
 
-    def _send(self, export: Export, count: int) -> bool:
-        header = Blocks(export.transfer, self._info.id, export.sent, count, export.sequence.work)
-        pages = self._pages.read(export.sequence.blocks[export.sent : export.sent + count]) if count else b""
-        if not offer(self.socket, export.peer, msgspec.msgpack.encode(header), pages):
-            return False
+    def _stage(self, export: Export, count: int) -> None:
+        sequence, total = export.sequence, self._pages.layers
+        blocks = sequence.blocks[export.sent : export.sent + count]
+        per_message = max(1, MESSAGE_BYTES // (count * self._layer_bytes))
+        for first in range(0, total, per_message):
+            layers = range(first, min(total, first + per_message))
+            header = Blocks(
+                export.transfer, self._info.id, export.sent, count, first, len(layers), sequence.work, export.by_handle
+            )
+            export.staged.append((header, self._pages.read(layers, blocks, export.by_handle)))
         export.sent += count
-        self.bytes_sent += len(pages)
+
+    def _send_ready(self, export: Export) -> bool:
+        while export.staged and export.staged[0][1].ready():
+            header, pages = export.staged.popleft()
+            if not offer(self.socket, export.peer, msgspec.msgpack.encode(header), pages.wait()[0].numpy().data):
+                return False
+            self.bytes_sent += header.count * header.layers * self._layer_bytes
         return True
 
     def _end(self, export: Export) -> None:

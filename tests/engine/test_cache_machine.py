@@ -76,10 +76,10 @@ class Machine(RuleBasedStateMachine):
         for _ in range(steps):
             self.scheduler.admit()
             chunks = self.scheduler.plan()
-            for sequence, start, end, _ in chunks:
-                self.write(sequence, start, end)
             for chunk in chunks:
-                self.scheduler.commit(chunk)
+                self.write(chunk.sequence, chunk.start, chunk.end)
+            self.scheduler.commit(chunks)
+            for chunk in chunks:
                 if chunk.outputs and chunk.end == BLOCKS * BLOCK_SIZE:
                     self.scheduler.remove(chunk.sequence)
                 elif chunk.outputs:

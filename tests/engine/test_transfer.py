@@ -67,7 +67,8 @@ def true_pages(tiny_model):
     with Engines(tiny_model) as engines:
         engines.submit(REQUEST)
         engines.step()
-        return bytes(engines.decode.pages.read(engines.decode.scheduler.running[0].blocks[:3]))
+        (pages,) = engines.decode.pages.read(range(2), engines.decode.scheduler.running[0].blocks[:3]).wait()
+        return pages.numpy().tobytes()
 
 
 @pytest.mark.parametrize("ending", ["silence", "failure", "disconnect"])
@@ -75,7 +76,8 @@ def test_half_a_transfer_is_kept_and_the_rest_computed(tiny_model, tmp_path, exp
     with Engines(tiny_model, timeout=1 if ending == "silence" else 300) as engines:
         prefill = FakePrefill(engines, tmp_path)
         ticket, transfer = prefill.start()
-        prefill.send(encode(Blocks(transfer, "fake", 0, 3, 48)), true_pages)
+        prefill.send(encode(Blocks(transfer, "fake", 0, 3, 0, 2, 48)), true_pages)
+        prefill.send(encode(Blocks(transfer, "fake", 3, 3, 0, 1, 96)), bytes(len(true_pages) // 2))  # one layer only
         if ending == "failure":
             prefill.send(encode(Failure(transfer, "no")))
         elif ending == "disconnect":
@@ -90,9 +92,9 @@ def test_late_data_lands_nowhere(tiny_model, tmp_path, expected, true_pages):
         aborted, late = prefill.start(replace(REQUEST, prompt=PROMPT[::-1]))
         engines.decode.abort(aborted)
         ticket, transfer = prefill.start()
-        prefill.send(encode(Blocks(late, "fake", 0, 3, 48)), bytes(len(true_pages)))
-        prefill.send(encode(Blocks(transfer, "fake", 0, 3, 48)), true_pages)
-        prefill.send(encode(Blocks(late, "fake", 3, 3, 48)), bytes(len(true_pages)))
+        prefill.send(encode(Blocks(late, "fake", 0, 3, 0, 2, 48)), bytes(len(true_pages)))
+        prefill.send(encode(Blocks(transfer, "fake", 0, 3, 0, 2, 48)), true_pages)
+        prefill.send(encode(Blocks(late, "fake", 3, 3, 0, 2, 48)), bytes(len(true_pages)))
         prefill.send(encode(Failure(transfer, "no")))
         assert engines.finish([ticket]) == expected
 
@@ -116,7 +118,8 @@ def test_fuzzed_blocks_write_only_the_sequences_own(tiny_model, tmp_path):
         pool, size = engine.pages.settled(), engine.pages.block_bytes
         numbers = st.sampled_from([0, 0, 1, 1, 2, 3, 6, 7, 17, -1, 2**31 - 1, 2**40])
 
-        places = st.tuples(st.none() | numbers, numbers, st.sampled_from(["fake"] * 4 + ["other"]))
+        layers = st.sampled_from([(0, 2), (0, 2), (0, 1), (1, 1), (1, 2), (0, 3), (2, 1), (0, 0)])
+        places = st.tuples(st.none() | numbers, numbers, layers, st.sampled_from(["fake"] * 4 + ["other"]))
         shapes = st.tuples(st.sampled_from([0, 0, 0, -1, 4, size]), st.sampled_from([2, 2, 2, 2, 1, 3]))
 
         @FUZZ
@@ -125,14 +128,14 @@ def test_fuzzed_blocks_write_only_the_sequences_own(tiny_model, tmp_path):
             pool.fill_(1)
             ticket, transfer = prefill.start()
             (sequence,) = engine.scheduler.running
-            for (first, count, epoch), (excess, frames), damage in messages:
-                header = Blocks(transfer, epoch, sequence.computed // 16 if first is None else first, count, 0)
-                payload = bytes(max(0, min(count, 17) * size + excess))
+            for (first, count, layers, epoch), (excess, frames), damage in messages:
+                header = Blocks(transfer, epoch, sequence.computed // 16 if first is None else first, count, *layers, 0)
+                payload = bytes(max(0, min(count, 17) * size * layers[1] // 2 + excess))
                 prefill.send(*[damaged(encode(header), damage), payload, b""][:frames])
             written = (pool != 1).transpose(0, 2).flatten(1).any(1)
             own = set(sequence.blocks)
             engine.abort(ticket)
-            assert set(torch.nonzero(written)[:, 0].tolist()) == own and len(own) <= 6
+            assert set(torch.nonzero(written)[:, 0].tolist()) <= own and len(own) <= 6
             assert engine.scheduler.cache.pool.in_use == 0
 
         fuzz()
@@ -156,7 +159,7 @@ class FakeDecode:
         return self.heard
 
     def blocks(self):
-        return sum(message.count for message in self.listen())
+        return sum(message.count for message in self.listen() if isinstance(message, Blocks))
 
 
 def test_a_mismatched_fetch_is_refused_by_name(tiny_model):
@@ -175,14 +178,14 @@ def test_a_mismatched_fetch_is_refused_by_name(tiny_model):
 
 
 def test_credit_bounds_what_is_sent_and_a_silent_peer_loses_its_lease(tiny_model, monkeypatch):
-    with Engines(tiny_model, timeout=1) as engines:
-        monkeypatch.setattr(sender, "WINDOW_BYTES", 2 * engines.prefill.pages.block_bytes)
+    monkeypatch.setattr(sender, "WINDOW_BYTES", 0)
+    with Engines(tiny_model, timeout=1, max_num_batched_tokens=16) as engines:
         decode = FakeDecode(engines)
         decode.send(encode(decode.fetch))
         engines.until(lambda: decode.blocks() == 2)
         decode.send(encode(Credit(1, 1)))
         engines.until(lambda: decode.blocks() == 3)
-        assert engines.prefill.scheduler.cache.pool.in_use == 6
+        engines.until(lambda: engines.prefill.scheduler.cache.pool.in_use == 6)
         engines.wait_clean()
         assert decode.blocks() == 3
 
