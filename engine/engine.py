@@ -46,7 +46,7 @@ class Engine:
             layout=loaded.layout,
             arithmetic=backend.arithmetic,
         )
-        host_blocks = settings.kv_offload_memory // loaded.group.block_bytes(backend.dtype.itemsize)
+        host_blocks = settings.kv_offload_memory // loaded.group.block_bytes(backend.kv_dtype.itemsize)
         cache = Cache(loaded.blocks, host_blocks, settings.prefix_caching)
         self.pages = pages = Pages(backend, loaded.group, cache)
         step_tokens = settings.max_num_batched_tokens or STEP_TOKENS[backend.device.type]

@@ -28,6 +28,14 @@ class Matrix:
     bias: Tensor | None = None  # float32, a value for each row of the unpacked weight
 
 
+class HeadNorms(NamedTuple):
+    """RMS norms of each query head and each key head, applied before rotation."""
+
+    query: Tensor  # [head_dim] float32
+    key: Tensor  # [head_dim] float32
+    epsilon: float
+
+
 class Draws(NamedTuple):
     """How to sample each row of logits.
 
@@ -65,13 +73,17 @@ class Download:
 
 class Backend(ABC):
     device: torch.device
-    dtype: torch.dtype  # of weights and KV
+    dtype: torch.dtype  # of weights
     arithmetic: str  # equal names promise equal bits
     kv_format: str  # names the order of elements in a page
     weight_format: str | None = None  # names what `pack` makes, if that is worth keeping on disk and mapping
     tile_rows: int  # most tokens in one of a batch's tiles
     asynchronous = False  # whether operations return before they are done, so that the host can plan the next step
     neighbourhood: str | None = None  # back ends with equal names can pass pages by handle instead of by value
+
+    @property
+    def kv_dtype(self) -> torch.dtype:
+        return self.dtype
 
     def pack(self, weight: Tensor, gated: bool = False) -> Tensor:
         """Turns a [rows, inputs] host tensor into a `Matrix.weight`."""
@@ -82,7 +94,7 @@ class Backend(ABC):
 
         Slots that a sequence has not written may hold anything, NaN included, and must not reach a result.
         """
-        return torch.empty(layers, kv_heads, blocks, 2, block_size, head_dim, dtype=self.dtype, device=self.device)
+        return torch.empty(layers, kv_heads, blocks, 2, block_size, head_dim, dtype=self.kv_dtype, device=self.device)
 
     def upload(self, values: NDArray[np.generic]) -> Tensor:
         """The device's copy, made without waiting for the device."""
@@ -109,10 +121,9 @@ class Backend(ABC):
 
     def import_pages(self, layers: Tensor, blocks: Tensor, data: Tensor, by_handle: bool) -> None:
         """Writes what another back end exported, for later runs to see. Raises ValueError if it is not that."""
-        shape = (*layers.shape[:2], len(blocks), *layers.shape[3:])
-        if by_handle or len(data) != math.prod(shape) * self.dtype.itemsize:
-            raise ValueError(f"{len(data)} bytes are not the pages of {len(blocks)} blocks")
-        self.scatter(layers, blocks, data.view(self.dtype).view(shape))
+        if by_handle:
+            raise ValueError("this back end takes no handles")
+        self.scatter(layers, blocks, as_pages(data, layers, blocks))
 
     def prepare(self, forward: Callable[[Batch], Tensor], buffers: BatchBuffers, rows: int, outputs: int) -> None:  # noqa: B027
         """Readies `run` for batches up to these sizes. It may write anywhere in the pool, which is still unused."""
@@ -154,16 +165,24 @@ class Backend(ABC):
         """A copy of `x[rows]`; there may be no rows."""
 
     @abstractmethod
-    def rotate_and_cache(self, qkv: Tensor, rotary: Tensor, pages: Tensor, batch: Batch) -> Tensor:
+    def rotate_and_cache(
+        self, qkv: Tensor, rotary: Tensor, pages: Tensor, batch: Batch, norms: HeadNorms | None = None
+    ) -> Tensor:
         """Rotates queries and keys, writes keys and values to `batch.slots` of `pages`, and returns the queries.
 
-        `rotary` is [positions, head_dim] float32, cosines then sines; dimension i pairs with i + head_dim / 2.
-        `pages` is one layer of the pool.
+        `rotary` is [positions, width] float32, cosines then sines. The first `width` dimensions of a head rotate,
+        i pairing with i + width / 2. `pages` is one layer of the pool.
         """
 
     @abstractmethod
-    def attend(self, queries: Tensor, pages: Tensor, tiles: Tensor, blocks: Tensor, scale: float) -> Tensor:
-        """Causal grouped-query attention of each tile's rows over its sequence's blocks."""
+    def attend(
+        self, queries: Tensor, pages: Tensor, tiles: Tensor, blocks: Tensor, scale: float, window: int | None = None
+    ) -> Tensor:
+        """Causal grouped-query attention of each tile's rows over its sequence's blocks.
+
+        With a `window`, a token sees itself and the window - 1 before it. Entries of `blocks` that lie wholly before
+        a tile's window are valid block numbers, whose pages may hold anything.
+        """
 
     @abstractmethod
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:
@@ -172,6 +191,14 @@ class Backend(ABC):
     @abstractmethod
     def score(self, logits: Tensor, tokens: Tensor, top: int) -> Scores:
         """Log-probabilities of int64 `tokens`, one a row, and of each row's `top` likeliest."""
+
+
+def as_pages(data: Tensor, layers: Tensor, blocks: Tensor) -> Tensor:
+    """Bytes as `gather` would shape them. Raises ValueError if there are too many or too few."""
+    shape = (*layers.shape[:2], len(blocks), *layers.shape[3:])
+    if len(data) != math.prod(shape) * layers.dtype.itemsize:
+        raise ValueError(f"{len(data)} bytes are not the pages of {len(blocks)} blocks")
+    return data.view(layers.dtype).view(shape)
 
 
 def _as_bytes(tensor: Tensor) -> NDArray[np.uint8]:

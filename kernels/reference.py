@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from .batch import Batch
-from .interface import Backend, Draws, Matrix, Scores
+from .interface import Backend, Draws, HeadNorms, Matrix, Scores
 
 WORD = 0xFFFFFFFF
 
@@ -49,26 +49,37 @@ class ReferenceBackend(Backend):
     def select(self, x: Tensor, rows: Tensor) -> Tensor:
         return x[rows]
 
-    def rotate_and_cache(self, qkv: Tensor, rotary: Tensor, pages: Tensor, batch: Batch) -> Tensor:
+    def rotate_and_cache(
+        self, qkv: Tensor, rotary: Tensor, pages: Tensor, batch: Batch, norms: HeadNorms | None = None
+    ) -> Tensor:
         kv_heads, _, _, block_size, head_dim = pages.shape
         heads = qkv.float().unflatten(1, (-1, head_dim))
+        queries, keys = heads[:, : -2 * kv_heads], heads[:, -2 * kv_heads : -kv_heads]
+        if norms is not None:
+            queries, keys = self.norm(queries, norms.query, norms.epsilon), self.norm(keys, norms.key, norms.epsilon)
         cos, sin = rotary[batch.positions, None].chunk(2, dim=-1)
-        first, second = heads[:, :-kv_heads].chunk(2, dim=-1)
-        rotated = torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
-        for half, written in enumerate([rotated[:, -kv_heads:], heads[:, -kv_heads:]]):
-            by_slot = pages[:, :, half].permute(1, 2, 0, 3)
+        half = cos.shape[-1]
+        first, second, still = torch.cat([queries, keys], dim=1).split([half, half, head_dim - 2 * half], dim=-1)
+        rotated = torch.cat([first * cos - second * sin, second * cos + first * sin, still], dim=-1)
+        for side, written in enumerate([rotated[:, -kv_heads:], heads[:, -kv_heads:]]):
+            by_slot = pages[:, :, side].permute(1, 2, 0, 3)
             by_slot[batch.slots // block_size, batch.slots % block_size] = written.to(pages.dtype)
         return rotated[:, :-kv_heads].flatten(1)
 
-    def attend(self, queries: Tensor, pages: Tensor, tiles: Tensor, blocks: Tensor, scale: float) -> Tensor:
+    def attend(
+        self, queries: Tensor, pages: Tensor, tiles: Tensor, blocks: Tensor, scale: float, window: int | None = None
+    ) -> Tensor:
         block_size, head_dim = pages.shape[-2:]
         heads = queries.float().unflatten(1, (-1, head_dim)).transpose(0, 1)
         result = torch.empty_like(heads)
         for row, rows, position, table in tiles.tolist():
             length = position + rows
+            reach = window or length
+            first = max(0, position + 1 - reach)
             own = pages[:, blocks[table : table - (-length // block_size)]]
-            keys, values = (own[:, :, half].flatten(1, 2)[:, :length].float() for half in (0, 1))
-            visible = torch.arange(length) <= torch.arange(position, length)[:, None]
+            keys, values = (own[:, :, half].flatten(1, 2)[:, first:length].float() for half in (0, 1))
+            ages = torch.arange(position, length)[:, None] - torch.arange(first, length)
+            visible = (ages >= 0) & (ages < reach)
             result[:, row : row + rows] = functional.scaled_dot_product_attention(
                 heads[:, row : row + rows], keys, values, visible, scale=scale, enable_gqa=True
             )

@@ -13,11 +13,11 @@ from .groups import FullAttention
 
 class Pages:
     def __init__(self, backend: Backend, group: FullAttention, cache: Cache) -> None:
-        self.block_bytes = group.block_bytes(backend.dtype.itemsize)
+        self.block_bytes = group.block_bytes(backend.kv_dtype.itemsize)
         self.layers, self.neighbourhood = group.layers, backend.neighbourhood
         self._backend, self._offload = backend, cache.offload
         self._pool = backend.new_pool(group.layers, group.kv_heads, cache.pool.size, BLOCK_SIZE, group.head_size)
-        self._host = torch.empty(group.shape(cache.offload.pool.size), dtype=backend.dtype)
+        self._host = torch.empty(group.shape(cache.offload.pool.size), dtype=backend.kv_dtype)
 
     def settled(self) -> Tensor:
         """The pool, once the copies to and from host memory that are due have been made."""
