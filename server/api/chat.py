@@ -91,7 +91,7 @@ class ChatBody(ChoicesBody, frozen=True, kw_only=True):
     top_logprobs: Alternatives = 0
     tools: Annotated[list[ChatTool], Meta(max_length=MAX_TOOLS)] = []
     tool_choice: Literal["none", "auto", "required"] | ChatTool = "auto"
-    parallel_tool_calls: bool = True
+    parallel_tool_calls: bool | None = None
     reasoning_effort: Effort | None = None
     enable_thinking: bool | None = None
     chat_template_kwargs: Json = {}

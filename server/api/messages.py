@@ -132,7 +132,8 @@ class MessagesBody(Body, frozen=True, kw_only=True):
         if choice.type == "tool":
             return Toolbox(tools, "required", only=choice.name)
         mode = "required" if choice.type == "any" else choice.type
-        return Toolbox(tools, mode, parallel=not choice.disable_parallel_tool_use)
+        serial = choice.disable_parallel_tool_use
+        return Toolbox(tools, mode, parallel=None if serial is None else not serial)
 
 
 class MessagesWriter(BlockWriter[MessagesBody]):

@@ -66,7 +66,7 @@ class ResponsesBody(Body, frozen=True, kw_only=True):
     max_output_tokens: Count | None = None
     tools: Annotated[list[FunctionTool], Meta(max_length=MAX_TOOLS)] = []
     tool_choice: Literal["none", "auto", "required"] | FunctionTool = "auto"
-    parallel_tool_calls: bool = True
+    parallel_tool_calls: bool | None = None
     reasoning: Reasoning = Reasoning()
     text: TextOptions = TextOptions()
     truncation: Literal["auto", "disabled"] | None = None
@@ -181,7 +181,7 @@ class ResponsesWriter(BlockWriter[ResponsesBody]):
             "top_p": request.sampling.top_p,
             "tools": body.tools,
             "tool_choice": choice if isinstance(choice, str) else {"type": "function", "name": choice.name},
-            "parallel_tool_calls": body.parallel_tool_calls,
+            "parallel_tool_calls": body.parallel_tool_calls is not False,
             "store": False,
         }
 

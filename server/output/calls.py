@@ -30,7 +30,7 @@ class CallParser:
     def __init__(self, form: CallFormat, toolbox: Toolbox) -> None:
         self._format = form
         self._tools = {tool.name: tool for tool in toolbox.offered}
-        self._parallel = toolbox.parallel
+        self._parallel = form.allows_parallel(toolbox)
         self._unread = ""
         self._held: list[str] = []
         self._blank: str | None = ""  # whitespace that is dropped if a call comes next; None once there is text

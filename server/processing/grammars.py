@@ -53,7 +53,7 @@ class Grammars:
             further, end = f'"\\n" opening {first}', ""
         else:
             first, further, end = "call", "opening call" if form.opening else '"; " call', ""
-        more = f"({further}){{0,{MAX_CONSTRAINED_CALLS - 1}}}" if toolbox.parallel and not toolbox.only else ""
+        more = f"({further}){{0,{MAX_CONSTRAINED_CALLS - 1}}}" if form.allows_parallel(toolbox) else ""
         rules = [start, f"opening: {self._marker(form.opening)}", f"calls: {first} {more} {end}"]
         rules.append("call: " + " | ".join(f"tool_{number}" for number in range(len(tools))))
         rules += [f"tool_{number}: {self._call(tool)}" for number, tool in enumerate(tools)]

@@ -77,7 +77,7 @@ class Toolbox:
     tools: list[Tool] = field(default_factory=list)
     choice: Literal["none", "auto", "required"] = "auto"
     only: str | None = None  # the one tool that a required call must name
-    parallel: bool = True
+    parallel: bool | None = None
 
     @property
     def offered(self) -> list[Tool]:

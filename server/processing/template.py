@@ -30,7 +30,7 @@ class ChatTemplate:
         except jinja2.TemplateError as error:
             raise StartupError(f"the chat template of {checkpoint.settings.model} is broken: {error}") from None
         self._native_format = tools.recognise(source)
-        self.call_format = self._native_format or tools.HERMES
+        self.call_format = self._native_format or tools.GENERIC
         self._named_tokens = vocabulary.named_tokens
         self._reserved = {"messages", "tools", "add_generation_prompt", "chat_template"}
         self._reserved |= {*self._named_tokens, *environment.globals}

@@ -9,7 +9,7 @@ from typing import Literal
 
 import msgspec
 
-from .task import Call, Json, Message, Tool
+from .task import Call, Json, Message, Tool, Toolbox
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,10 @@ class CallFormat:
     body: Literal["object", "array", "named"] = "object"  # {"name": …}, [{"name": …}, …] or name[ARGS]{…}
     arguments_key: str = "arguments"
     id_length: int | None = None  # of the call ids that the template insists on
+    parallel: bool = True  # whether a reply may hold several calls, unless the client says
+
+    def allows_parallel(self, toolbox: Toolbox) -> bool:
+        return toolbox.only is None and (self.parallel if toolbox.parallel is None else toolbox.parallel)
 
     def call_id(self, given: str) -> str:
         return hashlib.sha256(given.encode()).hexdigest()[: self.id_length] if self.id_length else given
@@ -30,7 +34,9 @@ ARGUMENTS_MARKER = "[ARGS]"
 ID_MARKER = "[CALL_ID]"
 # Qwen's XML calls have the same frame, and the parser tells the two bodies apart by their first character.
 HERMES = CallFormat("<tool_call>", "</tool_call>")
-LLAMA = CallFormat(arguments_key="parameters")
+# A model that was not trained to call tools does not know when to stop calling them.
+GENERIC = replace(HERMES, parallel=False)
+LLAMA = CallFormat(arguments_key="parameters", parallel=False)  # its template takes one call per message
 MISTRAL_ARRAY = CallFormat("[TOOL_CALLS]", body="array", id_length=9)
 MISTRAL_NAMED = CallFormat("[TOOL_CALLS]", body="named", id_length=9)
 

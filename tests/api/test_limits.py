@@ -110,10 +110,11 @@ def test_a_grammar_applies_after_the_thought(routers):
 
 def test_budgets_survive_preemption(routers):
     free = routers["free"]
-    body = request_for(free, CHAT, 20, thinking=True, reasoning_max_tokens=70, response_max_tokens=30)
+    body = request_for(free, COMPLETIONS, 20, thinking=True, reasoning_max_tokens=70, response_max_tokens=30)
     before = sum(worker["preemptions"] for worker in free.workers())
-    for choice in free.http.post(CHAT, json=body | {"n": 4}).json()["choices"]:
-        assert (choice["message"]["reasoning"], choice["message"]["content"]) == (" word" * 70, " word" * 30)
+    body["prompt"] = [letter + body["prompt"] for letter in "abcd"]  # equal prompts would share their blocks
+    texts = [choice["text"] for choice in free.http.post(COMPLETIONS, json=body).json()["choices"]]
+    assert texts == [" word" * 70 + "</think>" + " word" * 30] * 4
     wait_for(lambda: sum(worker["preemptions"] for worker in free.workers()) > before)
 
 

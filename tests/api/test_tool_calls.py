@@ -13,7 +13,7 @@ from support.api import FORECAST, NOTE, Forecast, function, user
 from support.chat_models import TEMPLATES
 
 FORMATS = [*TEMPLATES, "smol"]
-ASK = dict(messages=[user("Rain?")], tools=[FORECAST, NOTE, function("ping")])
+ASK = dict(messages=[user("Rain?")], tools=[FORECAST, NOTE, function("ping")], parallel_tool_calls=True)
 CALLS = [
     ("forecast", {"place": {"city": "서울 }", "zone": "north"}, "days": None, "metric": True}),
     ("note", {"text": '12 "{\\\n<b'}),
@@ -61,8 +61,10 @@ def test_a_cut_call_never_looks_complete(offline, name):
 @pytest.mark.parametrize("name", FORMATS)
 def test_one_call_ends_the_reply_unless_calls_may_be_parallel(offline, name):
     model = offline(name)
-    choice = model.read(model.job(**ASK, parallel_tool_calls=False), written(model, CALLS), "length")
+    choice = model.read(model.job(**ASK | {"parallel_tool_calls": False}), written(model, CALLS), "length")
     assert (calls_of(choice), choice.text(), choice.ending) == (CALLS[:1], "", "tool_calls")
+    unsaid = model.read(model.job(**ASK | {"parallel_tool_calls": None}), written(model, CALLS))
+    assert calls_of(unsaid) == (CALLS[:1] if name in ("smol", "llama") else CALLS)
 
 
 @pytest.mark.parametrize(
@@ -132,7 +134,7 @@ def allows(model, job, tokens):
 @pytest.mark.parametrize("name", ["hermes", "smol", "llama", "mistral-array", "mistral-named"])
 def test_a_strict_tool_is_optional_but_its_arguments_are_not(offline, name):
     model = offline(name)
-    job = model.job(messages=ASK["messages"], tools=[function("note", NOTE["function"]["parameters"], strict=True)])
+    job = model.job(**ASK | {"tools": [function("note", NOTE["function"]["parameters"], strict=True)]})
 
     def call(arguments):
         return [token for token in written(model, [("note", arguments)] * 2) if token not in (2, 9)]
