@@ -49,7 +49,8 @@ class CpuBackend(Backend):
         self.kv_format = f"cpu-squares-x{self._pair}"
         self.weight_format = f"cpu-panels-{COLUMNS}x{self._pair}"
         self._kernels = {kind: compiler.compile(kernel, kind, Task).address for kind, kernel in KERNELS.items()}
-        self.crew = Crew(threads or usable_cores(), Board(None if threads else board_folder), compiler)
+        self._threads = threads or usable_cores()
+        self.crew = Crew(self._threads, Board(None if threads else board_folder), compiler)
         self._recorded: Recording | None = None
         self._recording: Recording | None = None
 
@@ -70,6 +71,10 @@ class CpuBackend(Backend):
                 self._recording = None
             self._recorded = recording
         return self._recorded.replay(self.crew, batch)
+
+    @property
+    def crowded(self) -> bool:
+        return self.crew.threads_in_use < self._threads
 
     def rest(self) -> None:
         self.crew.board.rest()

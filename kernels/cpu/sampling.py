@@ -6,6 +6,7 @@ from typing import NamedTuple
 from .language import LANES, Floats, Ints, Pointer, Vector, Words, address_of, inline
 from .task import Task
 from .vectors import (
+    LN2,
     LOG2E,
     any_lane,
     as_bits,
@@ -13,6 +14,7 @@ from .vectors import (
     exp2,
     first_lane,
     first_true,
+    fma,
     lane_max,
     lane_sum,
     lanes,
@@ -26,7 +28,6 @@ from .vectors import (
     where,
 )
 
-MAX_NOISE = 16.7  # -log(-log(1 - 2**-24)), rounded up
 SIGN, INFINITY = 0x80000000, 0x7F800000
 RUN = 32 * LANES  # terms summed in float32 before they join a float64 total
 
@@ -117,8 +118,7 @@ def _mass(x: Pointer, size: int, peak: float, floor: Vector) -> float:
         run = splat(0.0)
         for i in range(start, min(size, start + RUN), LANES):
             value = load(x + i)
-            if any_lane(value >= floor):
-                run = run + where(value >= floor, exp2((value - peak) * LOG2E), 0.0)
+            run = run + where(value >= floor, exp2((value - peak) * LOG2E), 0.0)
         total += lane_sum(run)
     return total
 
@@ -126,24 +126,34 @@ def _mass(x: Pointer, size: int, peak: float, floor: Vector) -> float:
 @inline
 def _race(x: Pointer, size: int, floor: Vector, key: int, likeliest: int) -> int:
     """The token with the largest x plus noise among those that reach `floor`."""
-    winner, best = likeliest, first_lane(_noise(key, likeliest))
+    winner, best = likeliest, first_lane(_gumbel(_uniform(key, likeliest)))
     for i in range(0, size, LANES):
-        value = load(x + i)
-        if any_lane(value >= maximum(floor, splat(best) - MAX_NOISE)):
-            noisy = where(value >= floor, value + _noise(key, i), -math.inf)
-            if any_lane(noisy >= best):
-                top = lane_max(noisy)
-                token = i + first_true(noisy == top)
-                if top > best or token < winner:
-                    winner, best = token, top
+        value, uniform = where(load(x + i) >= floor, load(x + i), -math.inf), _uniform(key, i)
+        if any_lane(value + _gumbel_bound(uniform) >= best):
+            noisy = value + _gumbel(uniform)
+            top = lane_max(noisy)
+            token = i + first_true(noisy == top)
+            if top > best or (top == best and token < winner):
+                winner, best = token, top
     return winner
 
 
 @inline
-def _noise(key: int, first: int) -> Vector:
-    """`reference.gumbel_noise` of a vector of tokens."""
+def _uniform(key: int, first: int) -> Vector:
+    """The random numbers behind `reference.gumbel_noise`, for a vector of tokens."""
     bits = _scramble(_scramble((lanes() + first) ^ key) + (key >> 32))
-    return 0.0 - log(0.0 - log((to_floats(bits >> 9) + 0.5) * 2.0**-23))
+    return fma(to_floats(bits >> 9), 2.0**-23, 2.0**-24)
+
+
+@inline
+def _gumbel(uniform: Vector) -> Vector:
+    return 0.0 - log(0.0 - log(uniform))
+
+
+@inline
+def _gumbel_bound(uniform: Vector) -> Vector:
+    """Cheap, and never below `_gumbel`: that is at most -log(1 - u), and a float's bits understate its logarithm."""
+    return fma(to_floats(as_bits(1.0 - uniform)), -LN2 * 2.0**-23, 127 * LN2 + 0.001)
 
 
 @inline
