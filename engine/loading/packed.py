@@ -3,6 +3,7 @@
 The file holds tensors at aligned offsets, then their index in msgpack, then the index's length in 8 bytes.
 """
 
+import contextlib
 import mmap
 from collections.abc import Iterable
 from pathlib import Path
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 
 ALIGNMENT = 4096
+MADV_COLLAPSE = 25  # Linux's, which Python does not name
 
 
 class Entry(msgspec.Struct, array_like=True):
@@ -36,6 +38,11 @@ def map_tensors(path: Path) -> dict[str, Tensor]:
     with path.open("rb") as file:
         # torch wants a writable buffer; a private mapping shares its pages as long as nobody writes.
         mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+    # Weights stream faster from huge pages. The first advice covers what is yet to be read from disk, and the second
+    # what is already cached in small pages. Not every system can do either.
+    with contextlib.suppress(AttributeError, OSError):
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+        mapping.madvise(MADV_COLLAPSE)
     index = msgspec.msgpack.decode(mapping[-8 - int.from_bytes(mapping[-8:]) : -8], type=dict[str, Entry])
     data = torch.frombuffer(mapping, dtype=torch.uint8)
     return {
