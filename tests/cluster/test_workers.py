@@ -2,6 +2,7 @@
 
 import random
 import signal
+import time
 
 import pytest
 
@@ -12,7 +13,8 @@ SAMPLED = dict(max_tokens=600, temperature=0.9, seed=5, ignore_eos=True, logprob
 
 @pytest.fixture(scope="module")
 def cluster(tiny_model):
-    with Cluster(tiny_model, prefill=1, decode=2, flags=["--disaggregate", "always", "--threads", 1]) as cluster:
+    flags = ["--disaggregate", "always", "--threads", 1, "--peer-timeout", 3]
+    with Cluster(tiny_model, prefill=1, decode=2, flags=flags) as cluster:
         yield cluster
 
 
@@ -83,6 +85,21 @@ def test_a_terminated_decoder_hands_over_and_exits_with_0(cluster):
     assert cluster.metric("splitserve_moves_total") == before + 1
     assert result == scored_text(cluster.complete(prompt, **SAMPLED)["choices"])
     cluster.wait_ready()
+
+
+def test_a_router_that_stalls_until_its_workers_give_up_resumes_their_requests(cluster):
+    prompt = random_prompt("stalled")
+
+    def stall(process):
+        cluster.router.freeze()
+        time.sleep(3.5)
+        process.thaw()
+        wait_for(lambda: "is silent" in process.log)
+        cluster.router.thaw()
+
+    before = cluster.metric("splitserve_failovers_total")
+    assert disturbed(cluster, prompt, stall) == scored_text(cluster.complete(prompt, **SAMPLED)["choices"])
+    assert cluster.metric("splitserve_failovers_total") == before
 
 
 def test_roles_switch_live_and_workers_find_a_restarted_router(cluster):
