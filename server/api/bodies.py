@@ -30,6 +30,9 @@ NEUTRAL: dict[str, Any] = {
     "verbosity": "medium",
 }
 LONGEST_NEUTRAL = 256
+# Only these fields hold a prompt. The largest of the others are schemas and the list of tools.
+PROMPT_FIELDS = {"messages", "prompt", "input", "instructions", "system", "tokens"}
+MAX_FIELD_BYTES = 512 << 10
 
 
 class Body(Options, frozen=True, kw_only=True):
@@ -74,6 +77,8 @@ def decode(body: bytes, kind: type[S]) -> S:
             if value == Raw(b"null"):
                 continue
             if name in known:
+                if len(value) > MAX_FIELD_BYTES and name not in PROMPT_FIELDS:
+                    raise invalid(f"`{name}` takes {len(value)} bytes, and the limit is {MAX_FIELD_BYTES}", name)
                 fields[name] = value
             elif name not in BOOKKEEPING and not _is_neutral(name, value):
                 raise unsupported(f"The field `{name}`", name)

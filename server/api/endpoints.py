@@ -45,8 +45,9 @@ class Endpoints:
         return Reply(writer(body, generation, self._name), stream, self._settings.stream_keepalive)
 
     def tokenize(self, raw: bytes) -> Json:
-        tokens = self._processor.tokenize(self._read(raw, TokenizeBody).given())
-        return {"count": len(tokens), "max_model_len": self._router.max_model_len, "tokens": tokens}
+        context = self._router.max_model_len
+        tokens = self._processor.tokenize(self._read(raw, TokenizeBody).given(), context)
+        return {"count": len(tokens), "max_model_len": context, "tokens": tokens}
 
     def detokenize(self, raw: bytes) -> Json:
         tokens = self._read(raw, DetokenizeBody).tokens
@@ -54,7 +55,8 @@ class Endpoints:
         return {"prompt": self._processor.vocabulary.decode(tokens)}
 
     def count_tokens(self, raw: bytes) -> Json:
-        return {"input_tokens": len(self._processor.tokenize(self._read(raw, MessagesBody).task().inputs[0]))}
+        (chat,) = self._read(raw, MessagesBody).task().inputs
+        return {"input_tokens": len(self._processor.tokenize(chat, self._router.max_model_len))}
 
     async def list_models(self) -> Json:
         return {"object": "list", "data": [await self.get_model(self._name)]}

@@ -92,7 +92,7 @@ class ThinkingOptions(Struct, frozen=True):
     budget_tokens: Count | None = None
 
 
-class OutputConfig(Struct, frozen=True):
+class OutputConfig(Struct, frozen=True, forbid_unknown_fields=True):
     effort: Effort | None = None
     format: ResponseFormat | None = None
 

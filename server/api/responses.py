@@ -1,10 +1,10 @@
 """/v1/responses, without its stored state."""
 
-from dataclasses import replace
+from itertools import groupby
 from typing import Annotated, Any, Literal
 
-import msgspec
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from ...engine.protocol.request import Count
 from ..errors import ApiError, invalid, unsupported
@@ -51,8 +51,9 @@ class FunctionTool(Function, frozen=True, tag="function"):
     """Also the shape of a `tool_choice` that names one."""
 
 
-class Reasoning(Struct, frozen=True):
+class Reasoning(Struct, frozen=True, forbid_unknown_fields=True):
     effort: Effort | None = None
+    summary: str | None = None  # the reply holds the thought itself, which leaves nothing to summarise
 
 
 class TextOptions(Struct, frozen=True):
@@ -82,7 +83,7 @@ class ResponsesBody(Body, frozen=True, kw_only=True):
         limit = self.max_tokens if self.max_output_tokens is None else self.max_output_tokens
         return Task(
             [chat],
-            msgspec.structs.replace(self, max_tokens=limit),
+            replace(self, max_tokens=limit),
             constraint=self.text.format and self.text.format.constraint(),
             truncate=self.truncation and self.truncation == "auto",
         )
@@ -90,14 +91,10 @@ class ResponsesBody(Body, frozen=True, kw_only=True):
     def _messages(self) -> list[Message]:
         """A thought, the text and the calls of one turn are separate items here, and one message in a template."""
         messages = [Message("system", self.instructions)] if self.instructions else []
-        for item in [Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input:
-            new = item.message()
-            if messages and messages[-1].role == new.role == "assistant":
-                old = messages.pop()
-                thought = "\n".join(filter(None, [old.reasoning, new.reasoning])) or None
-                text = "\n".join(filter(None, [old.content, new.content]))
-                new = replace(old, content=text, reasoning=thought, calls=old.calls + new.calls)
-            messages.append(new)
+        items = [Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input
+        for role, run in groupby((item.message() for item in items), lambda message: message.role):
+            parts = list(run)
+            messages += [_one_turn(parts)] if role == "assistant" else parts
         return messages
 
     def _toolbox(self) -> Toolbox:
@@ -203,6 +200,15 @@ class ResponsesWriter(BlockWriter[ResponsesBody]):
     def _event(self, event: str, /, **fields: Any) -> bytes:
         self._sequence += 1
         return named_event({"type": event, "sequence_number": self._sequence, **fields})
+
+
+def _one_turn(parts: list[Message]) -> Message:
+    return Message(
+        "assistant",
+        "\n".join(part.content for part in parts if part.content),
+        reasoning="\n".join(part.reasoning for part in parts if part.reasoning) or None,
+        calls=tuple(call for part in parts for call in part.calls),
+    )
 
 
 def _item(block: Block, status: str) -> Json:

@@ -6,9 +6,10 @@ from msgspec import Meta, Struct
 
 from ...engine.protocol.request import TokenId
 from ..errors import invalid
-from ..processing.limits import MAX_INPUT_TOKENS
 from ..processing.task import MAX_MESSAGES, Input, RawText
 from .chat import ChatBody, ChatMessage
+
+MAX_DETOKENIZED = 1 << 20
 
 
 class TokenizeBody(ChatBody, frozen=True, kw_only=True):
@@ -25,5 +26,5 @@ class TokenizeBody(ChatBody, frozen=True, kw_only=True):
 
 
 class DetokenizeBody(Struct, frozen=True):
-    tokens: Annotated[list[TokenId], Meta(max_length=MAX_INPUT_TOKENS)]
+    tokens: Annotated[list[TokenId], Meta(max_length=MAX_DETOKENIZED)]
     model: str | None = None

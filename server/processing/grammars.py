@@ -1,15 +1,15 @@
 """Builds the llguidance grammar that makes an answer match a constraint, or be well-formed tool calls."""
 
 import json
-from functools import lru_cache
 
 import msgspec
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
+from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
 from ..errors import invalid
+from .grammar_check import GrammarCheck
 from .schemas import narrowed
-from .task import MAX_SCHEMA_BYTES, Constraint, Json, Tool, Toolbox
+from .task import Constraint, Json, Tool, Toolbox
 from .tools import ARGUMENTS_MARKER, CallFormat
 from .vocabulary import Vocabulary
 
@@ -20,6 +20,7 @@ class Grammars:
     def __init__(self, vocabulary: Vocabulary, call_format: CallFormat) -> None:
         self._vocabulary = vocabulary
         self._format = call_format
+        self._check = GrammarCheck(vocabulary.for_grammars, vocabulary.file)
 
     def build(self, constraint: Constraint | None, toolbox: Toolbox, scope: bytes) -> str | None:
         """Compiles the grammar once here, so that a bad one is refused before any worker sees it."""
@@ -38,7 +39,7 @@ class Grammars:
         else:
             return None
         grammar = json.dumps({"grammars": [{"name": name, "lark_grammar": lark} for name, lark in parts.items()]})
-        if problem := _compile_error(self._vocabulary.for_grammars, grammar, scope):
+        if problem := self._check.problem(grammar, scope):
             what, param = ("output format", "response_format") if "answer" in parts else ("tools' schemas", "tools")
             raise invalid(f"Cannot enforce the {what}: {problem}", param)
         return grammar
@@ -83,11 +84,6 @@ class Grammars:
         return token is not None and self._vocabulary.for_grammars.is_special_token(token)
 
 
-def check_size(value: object, param: str) -> None:
-    if (size := len(msgspec.json.encode(value))) > MAX_SCHEMA_BYTES:
-        raise invalid(f"`{param}` takes {size} bytes, and the limit is {MAX_SCHEMA_BYTES}", param)
-
-
 def _lark(constraint: Constraint) -> str:
     if sum(field not in (None, False) for field in msgspec.structs.astuple(constraint)) != 1:
         raise invalid("Give exactly one of json, json_object, regex, choice and grammar", "structured_outputs")
@@ -114,10 +110,3 @@ def _json_rule(schema: Json) -> str:
 def _arguments_schema(tool: Tool) -> Json:
     schema: Json = {"type": "object"} | (tool.parameters or {"properties": {}})
     return {"additionalProperties": False} | schema if schema.get("properties") == {} else schema
-
-
-@lru_cache(maxsize=32)
-def _compile_error(tokenizer: LLTokenizer, grammar: str, scope: bytes) -> str:
-    # `scope` only keys the cache, so that timing tells one tenant nothing of another's schemas.
-    limits = LLParserLimits(verbose_errors=False, precompute_large_lexemes=False)
-    return LLMatcher(tokenizer, grammar, log_level=0, limits=limits).get_error()

@@ -8,8 +8,6 @@ from .prompts import Prompter
 from .task import Chat, Effort, Input, Options
 from .template import thinks
 
-# Bounds the tokenising where the context does not: in counting tokens, and ahead of truncation.
-MAX_INPUT_TOKENS = 1 << 20
 EFFORT_BUDGETS: dict[Effort | None, int] = {"none": 0, "minimal": 256, "low": 1024, "medium": 4096}
 
 
@@ -29,7 +27,7 @@ def apply_limits(
     truncate = limits.truncate_prompt_tokens if truncate is None else truncate
     output_limit = _least(options.max_tokens, limits.max_completion_tokens)
     longest_fit = context if output_limit == 0 else context - 1
-    input_limit = limits.input_max_tokens or (max(context, MAX_INPUT_TOKENS) if truncate else None)
+    input_limit = limits.input_max_tokens or (most_counted(context) if truncate else None)
 
     whole = prompter.encode(given, input_limit or context)
     if input_limit is not None and (whole is None or len(whole) > input_limit):
@@ -58,6 +56,11 @@ def apply_limits(
         reasoning_max_tokens=reasoning and min(reasoning, max_tokens),
         response_max_tokens=response and min(response, max_tokens),
     )
+
+
+def most_counted(context: int) -> int:
+    """Bounds the tokenising of input that need not fit: in counting tokens, and ahead of truncation."""
+    return max(2 * context, 1 << 18)
 
 
 def too_long(limit: int, prompt: list[int] | None, scope: str = "") -> ApiError:

@@ -13,10 +13,10 @@ from ...configs.limits import ServingLimitsConfig
 from ...engine.protocol.keys import cache_scope
 from ...engine.protocol.request import Request, Sampling, Thinking
 from ..errors import invalid
-from .grammars import Grammars, check_size
-from .limits import MAX_INPUT_TOKENS, Admission, apply_limits, too_long
+from .grammars import Grammars
+from .limits import Admission, apply_limits, most_counted, too_long
 from .prompts import Prompter
-from .task import MAX_CHOICES, MAX_PROMPT_LOGPROBS, Chat, Input, Options, Task, Toolbox
+from .task import MAX_CHOICES, MAX_MESSAGES, MAX_PROMPT_LOGPROBS, Chat, Input, Options, Task, Toolbox
 from .template import ChatTemplate
 from .tools import ARGUMENTS_MARKER, ID_MARKER
 from .vocabulary import Vocabulary
@@ -80,12 +80,13 @@ class DataProcessor:
             requests += [replace(request, sampling=replace(sampling, choice=choice)) for choice in range(task.n)]
         return Job(task, requests, prompt_tokens, sum(admission.truncated_tokens for admission in admissions))
 
-    def tokenize(self, given: Input) -> list[int]:
+    def tokenize(self, given: Input, context: int) -> list[int]:
         """The prompt as it is before the serving limits, so that a client can see by how much it is over."""
         _check_input(given)
-        tokens = self._prompter.encode(given, MAX_INPUT_TOKENS)
-        if tokens is None or len(tokens) > MAX_INPUT_TOKENS:
-            raise too_long(MAX_INPUT_TOKENS, tokens, " (the server's limit on counting)")
+        limit = most_counted(context)
+        tokens = self._prompter.encode(given, limit)
+        if tokens is None or len(tokens) > limit:
+            raise too_long(limit, tokens, " (the server's limit on counting)")
         return tokens
 
     def check_ids(self, tokens: Collection[int], param: str) -> None:
@@ -97,8 +98,6 @@ class DataProcessor:
             raise invalid(f"Prompts times n is {choices}, and the limit is {MAX_CHOICES}", "prompt")
         if task.constraint and task.options.structured_outputs:
             raise invalid("Give either an output format or structured_outputs, not both", "structured_outputs")
-        check_size(task.constraint, "response_format")
-        check_size(task.options.structured_outputs, "structured_outputs")
         self.check_ids(task.options.logit_bias, "logit_bias")
         self.check_ids(task.options.stop_token_ids, "stop_token_ids")
         for given in task.inputs:
@@ -132,9 +131,9 @@ def toolbox_of(given: Input) -> Toolbox:
 def _check_input(given: Input) -> None:
     if not isinstance(given, Chat):
         return
+    if len(given.messages) > MAX_MESSAGES:
+        raise invalid(f"There are {len(given.messages)} messages, and the limit is {MAX_MESSAGES}", "messages")
     toolbox = given.toolbox
-    check_size(toolbox.tools, "tools")
-    check_size(given.template_kwargs, "chat_template_kwargs")
     names = {tool.name for tool in toolbox.tools}
     if len(names) < len(toolbox.tools):
         raise invalid("Two tools have the same name", "tools")

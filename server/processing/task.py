@@ -15,7 +15,6 @@ MAX_TOOLS = 512
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 256
 MAX_LOGIT_BIASES = 1024
-MAX_SCHEMA_BYTES = 512 << 10  # a schema or grammar, or all the tools together
 MAX_PROMPT_LOGPROBS = 1 << 20  # echoed tokens and their alternatives, over all choices
 
 Json = dict[str, Any]

@@ -1,6 +1,7 @@
 """Renders a model's chat template to the text that transformers would, without the second that importing it takes."""
 
 import json
+from dataclasses import replace
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -43,11 +44,10 @@ class ChatTemplate:
         """The prompt, with `GUARD` in each control token that came from the client."""
         if self._template is None:
             raise invalid("This model has no chat template; use /v1/completions", "messages")
-        variables = self._variables(chat)
-        if chat.ending == "continue":
-            variables["messages"][-1]["content"] += END_OF_TEXT
+        if reserved := self._reserved & chat.template_kwargs.keys():
+            raise unsupported(f"Setting `{min(reserved)}` in chat_template_kwargs", "chat_template_kwargs")
         try:
-            text = self._template.render(variables)
+            text = self._template.render(self._variables(chat))
         except Exception as error:  # a template is a program, and fails as it likes on input that it did not expect
             raise invalid(f"The model's chat template refused the conversation: {error}", "messages") from None
         if chat.ending != "continue":
@@ -58,11 +58,11 @@ class ChatTemplate:
         return before if after.startswith(" ") else before.rstrip()
 
     def _variables(self, chat: Chat) -> Json:
-        if reserved := self._reserved & chat.template_kwargs.keys():
-            raise unsupported(f"Setting `{min(reserved)}` in chat_template_kwargs", "chat_template_kwargs")
         messages, offered = chat.messages, chat.toolbox.offered
         if self._native_format is None:
             messages, offered = tools.spell_out(messages, offered), []
+        if chat.ending == "continue":
+            messages = [*messages[:-1], replace(messages[-1], content=messages[-1].content + END_OF_TEXT)]
         thinking = {"enable_thinking": thinks(chat), "reasoning_effort": chat.effort}
         return {
             **self._named_tokens,

@@ -21,7 +21,8 @@ CUT_SLACK = 32
 class Vocabulary:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.size = checkpoint.vocab_size
-        source = (checkpoint.folder / "tokenizer.json").read_text(encoding="utf-8")
+        self.file = checkpoint.folder / "tokenizer.json"
+        source = self.file.read_text(encoding="utf-8")
         try:
             self._tokenizer = Tokenizer.from_str(source)
             self.for_grammars = LLTokenizer(source, slices=[])
@@ -68,7 +69,7 @@ class Vocabulary:
         return [token.content for token in control]
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
-        # Unlike `encode`, the batch call releases the GIL.
+        # Only the batch calls release the GIL.
         return self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
     def encode_within(self, text: str, limit: int, add_special_tokens: bool = False) -> list[int] | None:
@@ -81,7 +82,7 @@ class Vocabulary:
         return self.encode(text, add_special_tokens)
 
     def decode(self, tokens: Sequence[int]) -> str:
-        return self._tokenizer.decode(tokens, skip_special_tokens=False)
+        return self._tokenizer.decode_batch([tokens], skip_special_tokens=False)[0]
 
     def bos_length(self, tokens: list[int]) -> int:
         """How many of the first tokens are those that the tokenizer puts before any text."""

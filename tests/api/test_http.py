@@ -10,6 +10,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from splitserve.engine.protocol import messages as wire
 from splitserve.engine.protocol.request import MAX_LOGPROBS, Sampling
+from splitserve.server.api.bodies import MAX_FIELD_BYTES
 from splitserve.server.processing import task
 from support.api import (
     CHAT,
@@ -101,7 +102,12 @@ def test_sampling_fields_reach_the_worker(scripted, path):
 
 
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
-BIG_SCHEMA = {"description": "x" * 10 * task.MAX_SCHEMA_BYTES}
+BIG_SCHEMA = {"description": "x" * 10 * MAX_FIELD_BYTES}
+
+# Either chain overflows llguidance's stack.
+RULE_CHAIN = "".join(f"r{link}: r{link + 1}\n" for link in range(30_000)) + 'r30000: "a"\nstart: r0'
+REF_CHAIN = {"$ref": "#/$defs/0", "$defs": {link: {"$ref": f"#/$defs/{link + 1}"} for link in range(4000)}}
+DEEP_CALL = {"function": {"name": "f", "arguments": '{"a":' * 900 + "1" + "}" * 900}}
 
 
 def schema(value):
@@ -135,6 +141,11 @@ REFUSED = [
     (CHAT, {"structured_outputs": {"grammar": "start: missing"}}, "missing"),
     (CHAT, {"structured_outputs": {"json": "{"}}, "output format"),
     (CHAT, {"structured_outputs": {"regex": "a", "choice": ["a"]}}, "exactly one"),
+    (CHAT, {"structured_outputs": {"grammar": RULE_CHAIN}}, "nests too deeply"),
+    (CHAT, {"response_format": schema(REF_CHAIN)}, "nests too deeply"),
+    (CHAT, {"response_format": schema({"description": "x" * 5000, "type": "nonsense"})}, "nonsense"),
+    (CHAT, {"messages": [{"role": "assistant", "tool_calls": [DEEP_CALL]}]}, "recursion"),
+    (MESSAGES, {"messages": [user([{"type": "tool_result"}] * 1000)] * 5}, str(task.MAX_MESSAGES)),
     (COMPLETIONS, {"prompt": ""}, "empty"),
     (COMPLETIONS, {"prompt": [[1], []]}, "empty"),
     (COMPLETIONS, {"prompt": [1, 49152]}, "49152"),
@@ -156,8 +167,8 @@ REFUSED = [
     (CHAT, {"logit_bias": dict.fromkeys(range(10 * task.MAX_LOGIT_BIASES), 1)}, str(task.MAX_LOGIT_BIASES)),
     (CHAT, {"logprobs": True, "top_logprobs": 10 * MAX_LOGPROBS}, str(MAX_LOGPROBS)),
     (CHAT, {"tools": [function("f")] * 10 * task.MAX_TOOLS}, str(task.MAX_TOOLS)),
-    (CHAT, {"tools": [function("f", BIG_SCHEMA)]}, str(task.MAX_SCHEMA_BYTES)),
-    (CHAT, {"response_format": schema(BIG_SCHEMA)}, str(task.MAX_SCHEMA_BYTES)),
+    (CHAT, {"tools": [function("f", BIG_SCHEMA)]}, str(MAX_FIELD_BYTES)),
+    (CHAT, {"response_format": schema(BIG_SCHEMA)}, str(MAX_FIELD_BYTES)),
     (COMPLETIONS, {"prompt": ["a"] * 10 * task.MAX_CHOICES}, str(task.MAX_CHOICES)),
     (COMPLETIONS, {"prompt": ["a"] * 20, "n": task.MAX_N}, str(task.MAX_CHOICES)),
     (COMPLETIONS, {"prompt": [[5] * 2000] * 250, "echo": True, "logprobs": 20}, str(task.MAX_PROMPT_LOGPROBS)),

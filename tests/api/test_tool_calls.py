@@ -165,6 +165,7 @@ def test_tools_and_an_output_format_allow_either(offline):
             '{"a":1,"b":2}',
             '{"b":3}',
         ),
+        ({"choice": [str(number) for number in range(2000)]}, "1999", "2000"),
         ({"regex": r"\d+/[a-c]"}, "12/b", "12/d"),
         ({"choice": ["sí", 'say "no"', "😀"]}, "😀", "say"),
         ({"grammar": 'start: "a" start "b" | "c"'}, "aacbb", "aacb"),

@@ -1,0 +1,55 @@
+"""Tries a grammar before any worker does.
+
+llguidance follows rules and references by recursion, so a long enough chain of them overflows the stack and ends the
+process. Only a large grammar has room for such a chain, and that is tried in a process of its own: this file, run as
+a script.
+"""
+
+import resource
+import signal
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
+from pathlib import Path
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+SMALL_GRAMMAR = 4096  # characters
+MAX_CPU_SECONDS = 2
+STACK_BYTES = 2 << 20  # a quarter of what a worker's thread has
+
+
+class GrammarCheck:
+    def __init__(self, tokenizer: LLTokenizer, tokenizer_file: Path) -> None:
+        self._tokenizer = tokenizer
+        self._command = [sys.executable, "-P", __file__, str(tokenizer_file)]
+        self.problem = lru_cache(32)(self._problem)
+
+    def _problem(self, grammar: str, scope: bytes) -> str:
+        """Empty if there is none. `scope` only keys the cache, so that timing tells no tenant of another's schemas."""
+        if len(grammar) <= SMALL_GRAMMAR:
+            return _compile_error(self._tokenizer, grammar)
+        trial = subprocess.run(self._command, input=grammar.encode(), capture_output=True)
+        if trial.returncode < 0:
+            return f"it nests too deeply, or takes more than {MAX_CPU_SECONDS} seconds to compile"
+        trial.check_returncode()
+        return trial.stdout.decode()
+
+
+def _compile_error(tokenizer: LLTokenizer, grammar: str) -> str:
+    limits = LLParserLimits(verbose_errors=False, precompute_large_lexemes=False)
+    return LLMatcher(tokenizer, grammar, log_level=0, limits=limits).get_error()
+
+
+def _trial(tokenizer_file: Path, grammar: str) -> str:
+    tokenizer = LLTokenizer(tokenizer_file.read_text(encoding="utf-8"), slices=[])
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    signal.setitimer(signal.ITIMER_PROF, MAX_CPU_SECONDS)
+    threading.stack_size(STACK_BYTES)
+    return ThreadPoolExecutor().submit(_compile_error, tokenizer, grammar).result()
+
+
+if __name__ == "__main__":
+    sys.stdout.buffer.write(_trial(Path(sys.argv[1]), sys.stdin.read()).encode())
