@@ -2,12 +2,14 @@
 
 import hashlib
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
 from .errors import StartupError
+from .folders import cache_folder
 from .settings import ModelConfig
 
 METADATA = ["config.json", "generation_config.json", "tokenizer*.json", "special_tokens_map.json", "*.jinja"]
@@ -23,7 +25,7 @@ class Checkpoint:
     def open(cls, settings: ModelConfig) -> Self:
         """Downloads the small files only; `weight_files` fetches the rest."""
         local = Path(settings.model).expanduser()
-        checkpoint = cls(settings, local if local.is_dir() else _download(settings.model, METADATA, "tokenizer.json"))
+        checkpoint = cls(settings, local if local.is_dir() else _metadata(settings.model))
         for name in ("config.json", "tokenizer.json"):
             if not (checkpoint.folder / name).is_file():
                 raise StartupError(f"{settings.model} has no {name}, so it is not a model that splitserve can load")
@@ -84,13 +86,23 @@ class Checkpoint:
         return value
 
 
-def _download(name: str, patterns: list[str], proof: str | None = None, revision: str | None = None) -> Path:
-    """With `proof` already in Hugging Face's cache, the network is left alone."""
-    from huggingface_hub import snapshot_download, try_to_load_from_cache
+def _metadata(name: str) -> Path:
+    """Leaves the network alone once a download has been seen to finish; Hugging Face's cache may hold only a part."""
+    note = cache_folder() / "snapshots" / hashlib.sha256(f"{name} {METADATA}".encode()).hexdigest()[:32]
+    if (note / "config.json").is_file() and (note / "tokenizer.json").is_file():
+        return note.resolve()
+    folder = _download(name, METADATA)
+    with suppress(OSError):  # without the note, the next start only asks again
+        note.parent.mkdir(parents=True, exist_ok=True)
+        note.unlink(missing_ok=True)
+        note.symlink_to(folder)
+    return folder
+
+
+def _download(name: str, patterns: list[str], revision: str | None = None) -> Path:
+    from huggingface_hub import snapshot_download
 
     try:
-        if proof and isinstance(cached := try_to_load_from_cache(name, proof), str):
-            return Path(cached).parent
         return Path(snapshot_download(name, allow_patterns=patterns, revision=revision))
     except Exception as error:  # the hub's client raises its HTTP library's errors as well as its own
         reason = str(error).strip().partition("\n")[0]

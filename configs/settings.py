@@ -52,6 +52,9 @@ class EngineConfig(Settings):
         "auto", description="auto lets a decode worker compute a short missing part of a prompt itself"
     )
 
+    def step_tokens(self, device_type: str) -> int:
+        return self.max_num_batched_tokens or (4096 if device_type == "cuda" else 256)
+
 
 class WorkerConfig(Settings):
     """A worker's place in the cluster."""

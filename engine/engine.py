@@ -28,7 +28,6 @@ from .transfer.receiver import Receiver
 from .transfer.sender import Sender
 
 log = logging.getLogger(__name__)
-STEP_TOKENS = {"cpu": 256, "cuda": 4096}
 STAGING_POLL_SECONDS = 0.0002
 Computing = Callable[[], AbstractContextManager[object]]
 
@@ -46,11 +45,10 @@ class Engine:
             layout=loaded.layout,
             arithmetic=backend.arithmetic,
         )
-        host_blocks = settings.kv_offload_memory // loaded.group.block_bytes(backend.kv_dtype.itemsize)
-        cache = Cache(loaded.blocks, host_blocks, settings.prefix_caching)
-        self.pages = pages = Pages(backend, loaded.group, cache)
-        step_tokens = settings.max_num_batched_tokens or STEP_TOKENS[backend.device.type]
-        self.scheduler = Scheduler(cache, settings.max_num_seqs, step_tokens)
+        host_blocks = settings.kv_offload_memory // loaded.plan.block_bytes
+        cache = Cache(loaded.plan.groups, loaded.blocks, host_blocks, settings.prefix_caching)
+        self.pages = pages = Pages(backend, loaded.plan, cache)
+        self.scheduler = Scheduler(cache, settings.max_num_seqs, settings.step_tokens(backend.device.type))
         self.runner = Runner(loaded, pages, self.scheduler)
         self.sender = Sender(endpoint.socket, self.info, checkpoint.vocab_size, self.scheduler, pages, endpoint.timeout)
         self.receiver = Receiver(endpoint.dial, loaded.layout, self.scheduler, pages, endpoint.timeout)

@@ -41,7 +41,7 @@ class Runner:
     def run(self, chunks: list[Chunk]) -> Tensor:
         """Writes the chunks' KV, and returns the logits that they asked for."""
         self._pages.settled()
-        spans = [(c.sequence.tokens[c.start : c.end], c.start, c.sequence.blocks, c.outputs) for c in chunks]
+        spans = [(c.sequence.tokens[c.start : c.end], c.start, c.sequence.tables[0].blocks, c.outputs) for c in chunks]
         return self._backend.run(self._forward, self.buffers.fill(spans, self.flight.tokens if self.flight else None))
 
     def draw(self, chunks: list[Chunk], logits: Tensor) -> list[Output]:

@@ -7,7 +7,8 @@ import time
 from msgspec import Struct
 
 from .cache.cache import Cache
-from .protocol.keys import BLOCK_SIZE, blocks_for
+from .cache.tables import most_blocks
+from .protocol.keys import BLOCK_SIZE
 from .sequence import Sequence
 
 
@@ -35,6 +36,7 @@ class Scheduler:
         self._arrivals = itertools.count()
 
     def add(self, sequence: Sequence) -> None:
+        self.cache.open(sequence)
         sequence.arrival = next(self._arrivals)
         bisect.insort(self.waiting, sequence, key=_rank)
 
@@ -50,23 +52,26 @@ class Scheduler:
 
     def admit(self) -> None:
         """Strictly in order, so a long prompt is never passed over for good."""
-        if not self.waiting:
+        if not self.waiting or len(self.running) >= self.max_sequences:
             return
-        # Blocks that running sequences will still take, with one of headroom for each stream.
-        promised = sum(blocks_for(len(s.tokens)) - len(s.blocks) + s.streaming for s in self.running)
+        # Blocks that running prompts will still take, and a block's worth of headroom for each stream.
+        headroom = len(self.cache.groups)
+        promised = sum([headroom if s.streaming else self._lacking(s) for s in self.running])
         while self.waiting and len(self.running) < self.max_sequences:
             sequence = self.waiting[0]
-            if promised + self.cache.demand(sequence) > self.cache.pool.available:
+            if promised + self._lacking(sequence) - self.cache.shared(sequence) > self.cache.pool.available:
                 break
             bisect.insort(self.running, self.waiting.pop(0), key=_rank)
             sequence.admitted_at = sequence.admitted_at or time.monotonic()
-            self.cache.reuse(sequence)
-            promised += blocks_for(len(sequence.tokens)) - len(sequence.blocks)
+            self.cache.reuse(sequence, self._lacking(sequence))
+            promised += self._lacking(sequence)
 
     def is_next(self, sequence: Sequence) -> bool:
         """Takes what the cache has, and says whether it falls to this sequence to produce its next KV."""
-        self.cache.reuse(sequence)
-        return sequence.computed < len(sequence.tokens) and self.cache.claim(sequence)
+        if not sequence.claimed and sequence.awaited not in self.cache.producers:
+            self.cache.reuse(sequence, self._lacking(sequence))
+            self.cache.claim(sequence)
+        return sequence.claimed and sequence.computed < len(sequence.tokens)
 
     def plan(self) -> list[Chunk]:
         """Streams first, so that their next token never waits for a prompt."""
@@ -84,19 +89,27 @@ class Scheduler:
                 continue
             # Each output is a vocabulary-wide row, so a prompt that is being scored goes in slices.
             start, first_output = sequence.computed, max(sequence.computed, sequence.logits_from)
-            end = min(len(sequence.tokens), start + tokens, first_output + outputs)
+            end = self.cache.stop(sequence, min(len(sequence.tokens), start + tokens, first_output + outputs))
             if self.grow(sequence, end):
                 chunks.append(Chunk(sequence, start, end, max(0, end - first_output)))
                 tokens, outputs = tokens - (end - start), outputs - chunks[-1].outputs
         return chunks
 
     def grow(self, sequence: Sequence, end: int) -> bool:
-        """Finds blocks for `end` tokens, or puts the sequence itself back in the queue and returns False.
+        """Finds the blocks that computing up to `end` will write, unless the sequence itself has to give way."""
+        if not self.make_room(sequence, sum([table.lacking(end) for table in sequence.tables])):
+            return False
+        for table in sequence.tables:
+            table.grow(end)
+        return True
+
+    def make_room(self, sequence: Sequence, blocks: int) -> bool:
+        """Preempts until `blocks` are available, and returns False if `sequence` was among those that had to go.
 
         Prompts give way before streams, and the last in rank first. That is the reverse of the order in which
         `plan` serves them, so no planned chunk loses its blocks.
         """
-        while not self.cache.grow(sequence, end):
+        while self.cache.pool.available < blocks:
             victim = next((s for s in reversed(self.running) if not s.streaming), self.running[-1])
             self.preempt(victim)
             if victim is sequence:
@@ -113,6 +126,9 @@ class Scheduler:
         for chunk in chunks:
             chunk.sequence.work += chunk.end - chunk.start
             self.cache.advance(chunk.sequence, chunk.end)
+
+    def _lacking(self, sequence: Sequence) -> int:
+        return max(0, most_blocks(self.cache.groups, len(sequence.tokens), self.max_tokens) - sequence.blocks_held)
 
 
 def _position(line: list[Sequence], sequence: Sequence) -> int | None:

@@ -15,9 +15,11 @@ def warm_up(engine: Engine) -> None:
     ruled = Request("warm-up", [0], 2, Sampling(top_p=0.9, presence_penalty=1, logit_bias={0: 1}), 2, [0], logprobs=1)
     for request, outputs in [(plain, 0), (plain, 1), (ruled, 1)]:
         generation = Generation(Submit(0, request))
-        cache.grow(generation, length)
+        cache.open(generation)
+        engine.scheduler.grow(generation, length)
         chunks = [Chunk(generation, 0, len(request.prompt), outputs)]
         runner.draw(chunks, runner.run(chunks))
         runner.collect()
-        engine.pages.write(range(1), generation.blocks, *engine.pages.read(range(1), generation.blocks).wait())
+        blocks = generation.tables[0].held
+        engine.pages.write(range(1), blocks, *engine.pages.read(range(1), blocks).wait())
         cache.release(generation)

@@ -26,6 +26,7 @@ from .warm_up import warm_up
 
 log = logging.getLogger(__name__)
 POLL_SECONDS = 0.001
+FAREWELL_MILLISECONDS = 200  # for the last reports to leave
 # Decoding is bound by memory, so it makes poor use of a core that a prompt could have. While it waits for KV from a
 # worker on the same cores, it pauses for this share of each step.
 COURTESY = 0.4
@@ -68,6 +69,9 @@ class Worker:
                 self._wait(0 if engine.expecting else pause)
             elif engine.receiver.waiting and self._backend.crowded:
                 self._wait(min(pause, COURTESY * (time.monotonic() - started)))
+        self._beat()
+        for link in self._links:
+            link.socket.linger = FAREWELL_MILLISECONDS
 
     def _wait(self, seconds: float) -> None:
         self._backend.rest()

@@ -9,6 +9,7 @@ import statistics
 import time
 
 from splitserve.engine.cache.cache import Cache
+from splitserve.engine.cache.groups import Attention, Group
 from splitserve.engine.scheduler import Scheduler
 from splitserve.engine.sequence import Sequence
 
@@ -22,7 +23,7 @@ class Sampled(Sequence):
 
 
 def step_seconds(running: int, queued: int, blocks: int) -> float:
-    rng, cache = random.Random(0), Cache(blocks)
+    rng, cache = random.Random(0), Cache((Group(Attention()),), blocks)
     for _ in range(blocks):
         cache.pool.release(cache.pool.publish(cache.pool.allocate(), rng.randbytes(32)))
     scheduler = Scheduler(cache, max_sequences=running, max_tokens=4 * running)

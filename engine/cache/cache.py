@@ -1,85 +1,156 @@
 """Which blocks each sequence holds: prefix hits, growth, publishing, and who is producing what."""
 
-from ..protocol.keys import BLOCK_SIZE, blocks_for
+import itertools
+import secrets
+from collections.abc import Callable
+from functools import partial
+
+from ..protocol.keys import BLOCK_SIZE
 from ..sequence import Sequence
+from .groups import Group, Recurrent
 from .offload import Offload
 from .pool import BlockPool
+from .tables import Table, new_table
 
 
 class Cache:
-    def __init__(self, blocks: int, host_blocks: int = 0, prefix_caching: bool = True) -> None:
+    def __init__(
+        self, groups: tuple[Group, ...], blocks: int, host_blocks: int = 0, prefix_caching: bool = True
+    ) -> None:
+        self.groups = groups
+        self.stateful = any(isinstance(group.kind, Recurrent) for group in groups)
         self.offload = Offload(host_blocks)
-        self.pool = BlockPool(blocks, self.offload.spill)
+        self.pool = BlockPool(blocks, self.offload.spill, retains=prefix_caching)
         self.producers: dict[bytes, Sequence] = {}
-        self._prefix_caching = prefix_caching
 
-    def demand(self, sequence: Sequence) -> int:
-        """How many available blocks a queued sequence would take. Sharing one that is in use takes none."""
-        shared = 0
-        while (key := self._reusable_key(sequence, shared)) is not None:
-            if (block := self.pool.holders.get(key)) is None or not self.pool.references[block]:
-                break
-            shared += 1
-        return blocks_for(len(sequence.tokens)) - shared
+    def open(self, sequence: Sequence) -> None:
+        """Gives a new sequence its empty tables. Without prefix caching, its keys are ones that nobody else has."""
+        if not self.pool.retains:
+            sequence.scope = secrets.token_bytes(32)
+        sequence.tables = [
+            new_table(group, self.pool, partial(_slot_key, sequence.key, index, group.width), sequence.landmarks)
+            for index, group in enumerate(self.groups)
+        ]
 
-    def reuse(self, sequence: Sequence) -> None:
-        """Moves the sequence past every next block whose KV is already here."""
-        while (key := self._next_key(sequence)) is not None and (block := self._find(key)) is not None:
-            sequence.blocks.append(block)
-            self.advance(sequence, sequence.computed + BLOCK_SIZE)
+    def shared(self, sequence: Sequence) -> int:
+        """How many of the blocks that a queued sequence needs are in use already, and so would cost nothing."""
+        holders, references = self.pool.holders, self.pool.references
 
-    def claim(self, sequence: Sequence) -> bool:
-        """Makes the sequence the producer of the blocks that it lacks, unless it should wait for another."""
-        key = self._next_key(sequence)
-        if key is not None and self.producers.get(key, sequence) is not sequence:
-            return False
-        if key is not None and key not in self.producers:
-            for index in range(len(sequence.blocks), len(sequence.tokens) // BLOCK_SIZE):
-                self.producers.setdefault(sequence.key(index), sequence)
-        return True
+        def in_use(key: bytes) -> bool:
+            return key in holders and references[holders[key]] > 0
 
-    def grow(self, sequence: Sequence, end: int) -> bool:
-        """Gives the sequence blocks for its first `end` tokens, if there are enough."""
-        lacking = blocks_for(end) - len(sequence.blocks)
-        if lacking > self.pool.available:
-            return False
-        for _ in range(lacking):
-            sequence.blocks.append(self.pool.allocate())
-        return True
+        position = _longest(sequence, in_use)
+        # A block that the sequence will let go of again must be paid for, as it is replaced by one of its own.
+        kept = (table for table in sequence.tables if not table.group.needed(len(sequence.tokens)).start)
+        return sum(len(table.group.needed(position)) for table in kept)
+
+    def reuse(self, sequence: Sequence, room: int = 0) -> None:
+        """Moves a sequence to the longest position that every group can serve, and lets go of what was received.
+
+        Host memory serves too if `room` blocks, which must cover all that the sequence may need, are available.
+        """
+        device, host = self.pool.holders, self.offload.pool.holders if 0 < room <= self.pool.available else {}
+        position = _longest(sequence, lambda key: key in device or key in host)
+        before, sequence.received = sequence.received, []
+        if position > sequence.computed:
+            keys = [[table.key(slot) for slot in table.group.needed(position)] for table in sequence.tables]
+            found = self._acquire([*itertools.chain.from_iterable(keys)])
+            for table, own in zip(sequence.tables, keys, strict=True):
+                before += table.held
+                table.clear()
+                table.adopt(position, [found[key] for key in own])
+            self._withdraw(sequence, sequence.computed, position)
+            sequence.computed = position
+        for block in reversed(before):
+            self.pool.release(block)
+
+    def claim(self, sequence: Sequence) -> None:
+        """Makes the sequence the producer of the blocks that it lacks, or has it await the one that is."""
+        lacking = range(sequence.computed // BLOCK_SIZE, sequence.reusable // BLOCK_SIZE)
+        branch = next((index for index in reversed(lacking) if sequence.key(index) in self.producers), None)
+        if branch is not None:
+            sequence.awaited = sequence.key(branch)
+            self.producers[sequence.awaited].landmarks.add((branch + 1) * BLOCK_SIZE)
+            return
+        sequence.claimed = True
+        for index in range(lacking.start, len(sequence.tokens) // BLOCK_SIZE):
+            self.producers.setdefault(sequence.key(index), sequence)
+        if self.stateful:
+            # Prompts were seen to branch where attention alone could resume.
+            attention = [table for table in sequence.tables if not isinstance(table.group.kind, Recurrent)]
+            branched = _longest(sequence, self.pool.holders.__contains__, attention)
+            sequence.landmarks.update((branched, sequence.reusable))
+
+    def pin_present(self, sequence: Sequence) -> list[range]:
+        """Readies a transfer: holds each group's next slots that are here already, and returns the rest."""
+        lacking: list[range] = []
+        for table in sequence.tables:
+            slots = table.group.needed(sequence.reusable)
+            slots = slots[max(0, table.group.needed(sequence.computed).stop - slots.start) :]
+            while slots and (block := self.pool.acquire(table.key(slots[0]))) is not None:
+                sequence.received.append(block)
+                slots = slots[1:]
+            lacking.append(slots)
+        return lacking
+
+    def stop(self, sequence: Sequence, end: int) -> int:
+        """Shortens a chunk, so that a state is not carried past a place where a snapshot is wanted."""
+        return min([end, *(mark for mark in sequence.landmarks if mark > sequence.computed)]) if self.stateful else end
 
     def advance(self, sequence: Sequence, end: int) -> None:
-        """Notes that KV up to `end` is written in every layer, be it computed, received or found.
+        """Notes that KV up to `end` is written in every layer.
 
         The count only grows, and it alone says what is published, so a late or repeated report has nothing to undo.
         """
-        if end <= sequence.computed:
+        start = sequence.computed
+        if end <= start:
             return
-        whole, sequence.computed = sequence.computed // BLOCK_SIZE, end
-        if end // BLOCK_SIZE > whole and self._prefix_caching:
-            for index in range(whole, end // BLOCK_SIZE):
-                key = sequence.key(index)
-                sequence.blocks[index] = self.pool.publish(sequence.blocks[index], key)
-                self.producers.pop(key, None)
+        sequence.computed = end
+        if self.stateful or start // BLOCK_SIZE != end // BLOCK_SIZE:
+            for table in sequence.tables:
+                table.advance(start, end)
+            self._withdraw(sequence, start, end)
 
     def release(self, sequence: Sequence) -> None:
         """Takes back all of a sequence's blocks, last first, so that a chain's tail is evicted before its head."""
-        for key in sequence.keys[sequence.computed // BLOCK_SIZE :]:
+        self._withdraw(sequence, 0, len(sequence.tokens))
+        layered = itertools.zip_longest(*(reversed(table.held) for table in sequence.tables))
+        for block in itertools.chain(reversed(sequence.received), *layered):
+            if block is not None:
+                self.pool.release(block)
+        for table in sequence.tables:
+            table.clear()
+        sequence.computed, sequence.received, sequence.claimed, sequence.awaited = 0, [], False, None
+
+    def _withdraw(self, sequence: Sequence, start: int, end: int) -> None:
+        """Ends the sequence's claim on the blocks between two positions, so that their followers move."""
+        for key in sequence.keys[start // BLOCK_SIZE : end // BLOCK_SIZE]:
             if self.producers.get(key) is sequence:
                 del self.producers[key]
-        while sequence.blocks:
-            self.pool.release(sequence.blocks.pop())
-        sequence.computed = 0
 
-    def _next_key(self, sequence: Sequence) -> bytes | None:
-        index = len(sequence.blocks)
-        return self._reusable_key(sequence, index) if sequence.computed == index * BLOCK_SIZE else None
+    def _acquire(self, keys: list[bytes]) -> dict[bytes, int]:
+        """Holds everything before it allocates anything, since allocating evicts."""
+        found = {key: block for key in keys if (block := self.pool.acquire(key)) is not None}
+        for key, host in [(key, self.offload.hold(key)) for key in keys if key not in found]:
+            assert host is not None
+            found[key] = self.pool.publish(self.pool.allocate(), key)
+            self.offload.load(host, found[key])
+        return found
 
-    def _reusable_key(self, sequence: Sequence, index: int) -> bytes | None:
-        return sequence.key(index) if self._prefix_caching and index < sequence.reusable // BLOCK_SIZE else None
 
-    def _find(self, key: bytes) -> int | None:
-        block = self.pool.acquire(key)
-        if block is None and self.pool.available and (host := self.offload.hold(key)) is not None:
-            block = self.pool.allocate()
-            self.offload.load(host, block)
-        return block
+def _slot_key(block_key: Callable[[int], bytes], group: int, width: int, slot: int) -> bytes:
+    return block_key(slot // width) + (slot % width << 16 | group).to_bytes(6)
+
+
+def _longest(sequence: Sequence, present: Callable[[bytes], bool], tables: list[Table] | None = None) -> int:
+    """The last position that may be reused, and at which every group has all that it needs."""
+    position, agreed = sequence.reusable, None
+    while position != agreed:
+        agreed = position
+        for table in sequence.tables if tables is None else tables:
+            while position > sequence.computed:
+                gap = next((slot for slot in table.group.needed(position) if not present(table.key(slot))), None)
+                if gap is None:
+                    break
+                position = gap // table.group.width * BLOCK_SIZE
+    return max(position, sequence.computed)

@@ -8,16 +8,16 @@ from torch import Tensor
 from ...kernels.interface import Backend, Download
 from ..protocol.keys import BLOCK_SIZE
 from .cache import Cache
-from .groups import FullAttention
+from .groups import CachePlan
 
 
 class Pages:
-    def __init__(self, backend: Backend, group: FullAttention, cache: Cache) -> None:
-        self.block_bytes = group.block_bytes(backend.kv_dtype.itemsize)
-        self.layers, self.neighbourhood = group.layers, backend.neighbourhood
+    def __init__(self, backend: Backend, plan: CachePlan, cache: Cache) -> None:
+        self.block_bytes = plan.block_bytes
+        self.layers, self.neighbourhood = plan.layers, backend.neighbourhood
         self._backend, self._offload = backend, cache.offload
-        self._pool = backend.new_pool(group.layers, group.kv_heads, cache.pool.size, BLOCK_SIZE, group.head_size)
-        self._host = torch.empty(group.shape(cache.offload.pool.size), dtype=backend.kv_dtype)
+        self._pool = backend.new_pool(plan.layers, plan.kv_heads, cache.pool.size, BLOCK_SIZE, plan.head_size)
+        self._host = torch.empty(plan.shape(cache.offload.pool.size), dtype=backend.kv_dtype)
 
     def settled(self) -> Tensor:
         """The pool, once the copies to and from host memory that are due have been made."""

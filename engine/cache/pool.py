@@ -7,8 +7,8 @@ from collections.abc import Callable
 class BlockPool:
     """Every operation takes constant time. A block is empty, referenced, or cached: unreferenced but keyed."""
 
-    def __init__(self, size: int, on_evict: Callable[[bytes, int], None] | None = None) -> None:
-        self.size = size
+    def __init__(self, size: int, on_evict: Callable[[bytes, int], None] | None = None, retains: bool = True) -> None:
+        self.size, self.retains = size, retains
         self.references = [0] * size
         self.keys: list[bytes | None] = [None] * size
         self.holders: dict[bytes, int] = {}
@@ -59,13 +59,17 @@ class BlockPool:
         self.keys[block], self.holders[key] = key, block
         return block
 
-    def release(self, block: int) -> None:
+    def release(self, block: int, keep: bool = True) -> None:
+        """The last reference leaves a keyed block cached, unless its content is not worth a `keep`."""
         if not self.references[block]:
             raise ValueError(f"block {block} is not referenced")
         self.references[block] -= 1
         if self.references[block]:
             return
-        if (key := self.keys[block]) is None:
-            self.empty.append(block)
-        else:
+        if (key := self.keys[block]) is not None and keep and self.retains:
             self.cached[block] = key
+            return
+        if key is not None:
+            del self.holders[key]
+            self.keys[block] = None
+        self.empty.append(block)

@@ -1,5 +1,11 @@
 """The one place where a back end is chosen."""
 
+import importlib.util
+import os
+import shutil
+import sysconfig
+from pathlib import Path
+
 import torch
 
 from ...configs.errors import StartupError
@@ -13,10 +19,26 @@ DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch
 
 def choose_device(settings: EngineConfig) -> torch.device:
     if settings.device != "cpu" and torch.cuda.is_available():
+        _check_gpu(settings)
         return torch.device("cuda", 0)
     if settings.device == "cuda":
         raise StartupError(f"--device cuda needs a GPU and a CUDA build of torch; torch {torch.__version__} sees none")
     return torch.device("cpu")
+
+
+def _check_gpu(settings: EngineConfig) -> None:
+    name, (major, minor) = torch.cuda.get_device_name(0), torch.cuda.get_device_capability(0)
+    card = f"this {name} has {major}.{minor}"
+    if major < 8:
+        raise StartupError(f"the GPU kernels need compute capability 8.0 or later, and {card}: use --device cpu")
+    if settings.kv_cache_dtype == "fp8" and (major, minor) < (8, 9):
+        raise StartupError(f"--kv-cache-dtype fp8 needs compute capability 8.9 or later, and {card}")
+    if importlib.util.find_spec("triton") is None:
+        raise StartupError("the GPU kernels need Triton: install it, or use --device cpu")
+    if not any(map(shutil.which, [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"])):
+        raise StartupError("Triton needs a C compiler to launch GPU kernels: install gcc or clang, or name one in CC")
+    if not Path(sysconfig.get_config_var("INCLUDEPY"), "Python.h").is_file():
+        raise StartupError("Triton needs Python's C headers to launch GPU kernels: install python3-dev or its like")
 
 
 def choose_dtype(settings: EngineConfig, config: DecoderConfig) -> torch.dtype:
@@ -26,11 +48,20 @@ def choose_dtype(settings: EngineConfig, config: DecoderConfig) -> torch.dtype:
     return DTYPES[name]
 
 
+def choose_kv_dtype(settings: EngineConfig, device: torch.device, dtype: torch.dtype) -> torch.dtype:
+    if settings.kv_cache_dtype == "auto":
+        return dtype
+    if device.type != "cuda":
+        raise StartupError("--kv-cache-dtype fp8 needs a GPU, and this worker runs on the CPU")
+    return torch.float8_e4m3fn
+
+
 def open_backend(settings: EngineConfig, device: torch.device, dtype: torch.dtype) -> Backend:
     if device.type == "cuda":
         from ...kernels.gpu.backend import GpuBackend
+        from ...kernels.gpu.driver import CudaDriver
 
-        return GpuBackend(dtype, device)
+        return GpuBackend(dtype, CudaDriver(device), choose_kv_dtype(settings, device, dtype), settings.reproducible)
 
     from ...kernels.cpu.backend import CpuBackend
 

@@ -12,13 +12,13 @@ from ...configs.checkpoint import Checkpoint
 from ...configs.settings import EngineConfig
 from ...kernels.interface import Backend
 from ...kernels.reference import ReferenceBackend
-from ..cache.groups import FullAttention
+from ..cache.groups import CachePlan
 from ..models.config import DecoderConfig
 from ..models.families import Family, Model, identify
 from ..protocol.keys import BLOCK_SIZE
 from ..protocol.messages import Layout
 from ..weights import Parameter, Weights
-from .backends import choose_device, choose_dtype, open_backend
+from .backends import choose_device, choose_dtype, choose_kv_dtype, open_backend
 from .disk_cache import cached_file
 from .memory import pool_blocks
 from .packed import map_tensors, write_tensors
@@ -30,7 +30,7 @@ class Loaded:
     checkpoint: Checkpoint
     model: Model
     backend: Backend
-    group: FullAttention
+    plan: CachePlan
     blocks: int
     layout: Layout
 
@@ -40,11 +40,11 @@ def load(checkpoint: Checkpoint, settings: EngineConfig, backend: Backend | None
     family, config = identify(checkpoint)
     device = backend.device if backend else choose_device(settings)
     dtype = backend.dtype if backend else choose_dtype(settings, config)
+    kv_dtype = backend.kv_dtype if backend else choose_kv_dtype(settings, device, dtype)
     parameters = _list_parameters(family, config)
     weight_bytes = sum(parameter.elements for parameter in parameters) * dtype.itemsize
-    blocks = pool_blocks(
-        settings, device, weight_bytes, config.cache.block_bytes(dtype.itemsize), checkpoint.max_model_len
-    )
+    plan = CachePlan.build(config.layer_kinds, config.kv_heads, config.head_size, kv_dtype.itemsize)
+    blocks = pool_blocks(settings, device, weight_bytes, plan, checkpoint.max_model_len)
 
     source = DummySource(device) if settings.load_format == "dummy" else SafetensorsSource(checkpoint.weight_files())
     backend = backend or open_backend(settings, device, dtype)
@@ -59,7 +59,7 @@ def load(checkpoint: Checkpoint, settings: EngineConfig, backend: Backend | None
         key = f"{layout} {backend.weight_format} {parameters}"
         tensors = map_tensors(cached_file("weights", key, lambda out: write_tensors(out, prepared)))
     model = family.build(config, Weights(lambda parameter: tensors[parameter.name]), backend, checkpoint.max_model_len)
-    return Loaded(checkpoint, model, backend, config.cache, blocks, layout)
+    return Loaded(checkpoint, model, backend, plan, blocks, layout)
 
 
 def _list_parameters(family: Family, config: DecoderConfig) -> list[Parameter]:

@@ -11,15 +11,16 @@ from pydantic import ByteSize
 
 from ...configs.errors import StartupError
 from ...configs.settings import EngineConfig
-from ..protocol.keys import blocks_for
+from ..cache.groups import CachePlan
+from ..cache.tables import most_blocks
 
 CPU_POOL_SHARE = 0.2  # of the memory beside the weights, which several workers share
 CPU_POOL_BYTES = 4 << 30
-GPU_WORKSPACE_BYTES = 3 << 30  # activations, logits and the CUDA context
+GPU_WORKSPACE_BYTES = 3 << 30  # activations, logits, graphs, KV in transit and the CUDA context
 
 
-def pool_blocks(settings: EngineConfig, device: torch.device, weight_bytes: int, block_bytes: int, context: int) -> int:
-    one_request = blocks_for(context) * block_bytes
+def pool_blocks(settings: EngineConfig, device: torch.device, weight_bytes: int, plan: CachePlan, context: int) -> int:
+    one_request = most_blocks(plan.groups, context, settings.step_tokens(device.type)) * plan.block_bytes
     if device.type == "cuda":
         total = int(torch.cuda.get_device_properties(device).total_memory * settings.gpu_memory_utilization)
         default = room = total - weight_bytes - GPU_WORKSPACE_BYTES
@@ -40,7 +41,7 @@ def pool_blocks(settings: EngineConfig, device: torch.device, weight_bytes: int,
         )
     if settings.kv_offload_memory > _host_memory():
         raise StartupError(f"--kv-offload-memory is more than this host's {_size(_host_memory())}")
-    return budget // block_bytes
+    return budget // plan.block_bytes
 
 
 def _host_memory() -> int:

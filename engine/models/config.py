@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
-from ..cache.groups import FullAttention
+from ..cache.groups import Attention, Kind
 from .rotary import Rope
 
 Size = Annotated[int, Meta(gt=0)]
@@ -53,5 +53,6 @@ class DecoderConfig(Struct, frozen=True, kw_only=True):
         return msgspec.convert(outer | {"rope_type": given.get("type", "default")} | given, Rope)
 
     @property
-    def cache(self) -> FullAttention:
-        return FullAttention(self.num_hidden_layers, self.kv_heads, self.head_size)
+    def layer_kinds(self) -> list[Kind]:
+        """What each layer keeps about a sequence."""
+        return [Attention()] * self.num_hidden_layers

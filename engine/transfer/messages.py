@@ -1,6 +1,6 @@
 """Messages between the worker that wants KV and the one that computes it.
 
-They count blocks from the start of the sequence and never name a place in a pool, so late data has nowhere to land.
+They name a cache group's slots in a sequence, never a place in a pool, so late data has nowhere to land.
 """
 
 from typing import Annotated
@@ -18,7 +18,7 @@ class Fetch(Struct, frozen=True, tag=True):
     epoch: str  # the id of the worker that is being asked
     layout: Layout
     tokens: list[TokenId]  # whole blocks
-    first: Count  # the first block that is wanted
+    firsts: list[Count]  # for each cache group, the first that is wanted of the slots it needs after `tokens`
     scope: bytes
     priority: Priority
     neighbourhood: str | None = None  # the asker's, if it can take pages by handle
@@ -28,7 +28,7 @@ class Credit(Struct, frozen=True, tag=True):
     """Confirms blocks, and renews the lease on the rest."""
 
     transfer: TransferId
-    received: Count
+    received: Count  # blocks, over all groups
 
 
 class Cancel(Struct, frozen=True, tag=True):
@@ -36,10 +36,11 @@ class Cancel(Struct, frozen=True, tag=True):
 
 
 class Blocks(Struct, frozen=True, tag=True):
-    """Followed by a frame with some layers of `count` blocks. All their layers come, in order, before later blocks."""
+    """Followed by a frame with some layers of `count` slots. All their layers come, in order, before other slots."""
 
     transfer: TransferId
     epoch: str
+    group: Count
     first: Count
     count: Count
     first_layer: Count

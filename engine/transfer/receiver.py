@@ -1,4 +1,7 @@
-"""Fetches the whole blocks that a sequence lacks. Whatever goes wrong, it keeps what came and computes the rest."""
+"""Fetches the blocks that a sequence lacks into the cache.
+
+However a transfer ends, the sequence then takes what the cache has, like any other hit, and computes the rest.
+"""
 
 import logging
 import secrets
@@ -12,7 +15,6 @@ import zmq
 
 from ...configs.errors import StartupError
 from ..cache.pages import Pages
-from ..protocol.keys import BLOCK_SIZE
 from ..protocol.messages import Layout, Source
 from ..protocol.sockets import MALFORMED, arrivals, offer
 from ..scheduler import Scheduler
@@ -28,12 +30,17 @@ class Import:
     transfer: int
     peer: Peer
     sequence: Sequence
-    received: int  # blocks, counted from the sequence's start
+    pinned: list[int]  # the sequence's `received`, until a preemption takes that away
+    wanted: list[range]  # each group's slots that have not come yet
     started_at: float
     heard_at: float
+    confirmed: int = 0
     work: int = 0
-    partial: int = 0  # further blocks, of which only `layers` have come
-    layers: int = 0
+    last: Blocks | None = None  # the latest message, if more layers of its slots are to come
+
+    @property
+    def revoked(self) -> bool:
+        return self.pinned is not self.sequence.received
 
 
 class Receiver:
@@ -65,13 +72,16 @@ class Receiver:
         except StartupError as error:
             self._give_up(sequence, source, str(error))
             return
-        now, first = time.monotonic(), sequence.computed // BLOCK_SIZE
-        job = Import(secrets.randbits(63), peer, sequence, first, now, now)
+        now, wanted = time.monotonic(), self._scheduler.cache.pin_present(sequence)
+        job = Import(secrets.randbits(63), peer, sequence, sequence.received, wanted, now, now)
         self._imports[job.transfer] = self._by_sequence[sequence] = job
-        tokens = sequence.tokens[: sequence.reusable]
+        if not any(wanted):
+            self._finish(job)
+            return
+        tokens, firsts = sequence.tokens[: sequence.reusable], [slots.start for slots in wanted]
         near = self._pages.neighbourhood if peer.takes_handles else None
         self._send(
-            job, Fetch(job.transfer, source.id, self._layout, tokens, first, sequence.scope, sequence.priority, near)
+            job, Fetch(job.transfer, source.id, self._layout, tokens, firsts, sequence.scope, sequence.priority, near)
         )
 
     def cancel(self, sequence: Sequence) -> None:
@@ -84,7 +94,7 @@ class Receiver:
     def poll(self) -> None:
         now = time.monotonic()
         for job in list(self._imports.values()):
-            if not self._is_wanted(job):
+            if job.revoked:
                 self.cancel(job.sequence)
         for peer in list(self._peers.values()):
             broken = peer.broken
@@ -98,13 +108,7 @@ class Receiver:
 
     def beat(self) -> None:
         for job in self._imports.values():
-            self._send(job, Credit(job.transfer, job.received))
-
-    def _is_wanted(self, job: Import) -> bool:
-        """False once the sequence has been preempted, or has moved on by other means."""
-        sequence = job.sequence
-        unmoved = (sequence.computed, len(sequence.blocks)) == (job.received * BLOCK_SIZE, job.received + job.partial)
-        return unmoved and self._scheduler.is_running(sequence)
+            self._send(job, Credit(job.transfer, job.confirmed))
 
     def _handle(self, peer: Peer, frames: list[zmq.Frame], now: float) -> None:
         try:
@@ -126,40 +130,54 @@ class Receiver:
                 self._fail(job, "its blocks were not the ones expected")
 
     def _is_next(self, job: Import, blocks: Blocks) -> bool:
+        if blocks.epoch != job.peer.source.id or blocks.group >= len(job.wanted):
+            return False
+        wanted, last = job.wanted[blocks.group], job.last
+        follows = (last.group, last.count, last.first_layer + last.layers) if last else (blocks.group, blocks.count, 0)
         return (
-            blocks.epoch == job.peer.source.id
-            and (blocks.first, blocks.first_layer) == (job.received, job.layers)
-            and job.partial in (0, blocks.count)
-            and 0 < blocks.count <= job.sequence.reusable // BLOCK_SIZE - blocks.first
+            (blocks.group, blocks.count, blocks.first_layer) == follows
+            and blocks.first == wanted.start
+            and 0 < blocks.count <= len(wanted)
             and 0 < blocks.layers <= self._pages.layers - blocks.first_layer
         )
 
     def _store(self, job: Import, blocks: Blocks, data: memoryview) -> None:
-        sequence, last = job.sequence, blocks.first + blocks.count
-        if not self._is_wanted(job) or not self._scheduler.grow(sequence, last * BLOCK_SIZE):
-            self.cancel(sequence)
+        fresh = 0 if job.last else blocks.count
+        if job.revoked or not self._scheduler.make_room(job.sequence, fresh):
+            self.cancel(job.sequence)
+            if not self._scheduler.running:  # an old window and a new one do not fit, but one that slides will
+                job.sequence.source = None
             return
+        job.pinned.extend([self._scheduler.cache.pool.allocate() for _ in range(fresh)])
         layers = range(blocks.first_layer, blocks.first_layer + blocks.layers)
         try:
             pages = torch.frombuffer(data, dtype=torch.uint8)
-            self._pages.write(layers, sequence.blocks[blocks.first : last], pages, blocks.by_handle)
+            self._pages.write(layers, job.pinned[-blocks.count :], pages, blocks.by_handle)
         except ValueError as error:
             job.peer.takes_handles = False
             self._fail(job, str(error))
             return
         self.bytes_received += blocks.count * blocks.layers * self._pages.block_bytes // self._pages.layers
-        job.partial, job.layers, job.work = blocks.count, layers.stop, blocks.work
-        if job.layers == self._pages.layers:
-            self._complete(job, last)
+        job.last, job.work = blocks, blocks.work
+        if layers.stop == self._pages.layers:
+            self._publish(job, blocks.group, blocks.count)
 
-    def _complete(self, job: Import, blocks: int) -> None:
-        job.received, job.partial, job.layers = blocks, 0, 0
-        self._scheduler.cache.advance(job.sequence, blocks * BLOCK_SIZE)
-        if job.sequence.computed < job.sequence.reusable:
-            self._send(job, Credit(job.transfer, blocks))
+    def _publish(self, job: Import, group: int, count: int) -> None:
+        table, wanted = job.sequence.tables[group], job.wanted[group]
+        filled = zip(job.pinned[-count:], wanted[:count], strict=True)
+        job.pinned[-count:] = [table.pool.publish(block, table.key(slot)) for block, slot in filled]
+        job.wanted[group], job.last = wanted[count:], None
+        job.confirmed += count
+        if any(job.wanted):
+            self._send(job, Credit(job.transfer, job.confirmed))
         else:
-            self.cancel(job.sequence)
-            job.sequence.source = None
+            self._finish(job)
+
+    def _finish(self, job: Import) -> None:
+        self.cancel(job.sequence)
+        job.sequence.source = None
+        if not job.revoked:
+            self._scheduler.cache.reuse(job.sequence)
 
     def _hang_up(self, peer: Peer) -> None:
         for job in [job for job in self._imports.values() if job.peer is peer]:
@@ -167,7 +185,7 @@ class Receiver:
         self._peers.pop(peer.source).close()
 
     def _fail(self, job: Import, reason: str) -> None:
-        self.cancel(job.sequence)
+        self._finish(job)
         self._give_up(job.sequence, job.peer.source, reason)
 
     def _give_up(self, sequence: Sequence, source: Source, reason: str) -> None:

@@ -4,6 +4,7 @@ import logging
 import time
 from collections import deque
 from dataclasses import dataclass, field
+from functools import partial
 
 import msgspec
 import zmq
@@ -28,10 +29,11 @@ class Export:
     peer: bytes
     transfer: int
     sequence: Sequence
-    sent: int  # blocks, with those that are only staged
-    confirmed: int
+    wanted: list[range]  # each group's slots that are not yet staged
     heard_at: float
     by_handle: bool
+    sent: int = 0  # blocks, with those that are only staged
+    confirmed: int = 0
     staged: deque[tuple[Blocks, Download]] = field(default_factory=deque)
 
 
@@ -44,7 +46,8 @@ class Sender:
         self._info, self._vocab_size, self._timeout = info, vocab_size, timeout
         self._scheduler, self._pages = scheduler, pages
         self._exports: dict[tuple[bytes, int], Export] = {}
-        self._window = max(WINDOW_BYTES // pages.block_bytes, 2 * blocks_for(scheduler.max_tokens))
+        step_blocks = blocks_for(scheduler.max_tokens) * len(scheduler.cache.groups)
+        self._window = max(WINDOW_BYTES // pages.block_bytes, 2 * step_blocks)
         self._layer_bytes = pages.block_bytes // pages.layers
         self._decoder = msgspec.msgpack.Decoder(ToSender)
 
@@ -68,11 +71,10 @@ class Sender:
     def flush(self) -> None:
         """Stages every finished block for which there is credit, and sends the layers that are ready."""
         for export in list(self._exports.values()):
-            ready = min(export.sequence.computed // BLOCK_SIZE, export.confirmed + self._window)
-            while export.sent < ready:
-                self._stage(export, min(ready - export.sent, MAX_FRAME_BYTES // self._layer_bytes))
-            reachable = self._send_ready(export)
-            if not reachable or (export.sent * BLOCK_SIZE == len(export.sequence.tokens) and not export.staged):
+            for group in range(len(export.wanted)):
+                while count := self._sendable(export, group):
+                    self._stage(export, group, count)
+            if not self._send_ready(export) or not (export.staged or any(export.wanted)):
                 self._end(export)
 
     def beat(self) -> None:
@@ -88,7 +90,7 @@ class Sender:
                     return
                 sequence = Sequence(message.tokens, message.scope, message.priority)
                 by_handle = message.neighbourhood is not None and message.neighbourhood == self._pages.neighbourhood
-                export = Export(peer, message.transfer, sequence, message.first, message.first, now, by_handle)
+                export = Export(peer, message.transfer, sequence, self._wanted(message), now, by_handle)
                 self._exports[peer, message.transfer] = export
                 self._scheduler.add(sequence)
             case Credit() if export is not None:
@@ -102,22 +104,34 @@ class Sender:
         if field := self._info.layout.difference(fetch.layout):
             return f"the workers differ in {field}"
         length = len(fetch.tokens)
-        if length % BLOCK_SIZE or not fetch.first * BLOCK_SIZE < length <= self._info.max_model_len:
+        if length % BLOCK_SIZE or length > self._info.max_model_len or not any(self._wanted(fetch)):
             return "the blocks asked for are out of range"
         if max(fetch.tokens) >= self._vocab_size:
             return "a token id is out of range"
         return "too many transfers are open" if len(self._exports) >= MAX_EXPORTS else None
 
-    def _stage(self, export: Export, count: int) -> None:
-        sequence, total = export.sequence, self._pages.layers
-        blocks = sequence.blocks[export.sent : export.sent + count]
+    def _wanted(self, fetch: Fetch) -> list[range]:
+        """Empty unless each group is asked only for slots that it needs, which are the ones that it will hold."""
+        needed = [group.needed(len(fetch.tokens)) for group in self._scheduler.cache.groups]
+        pairs = zip(fetch.firsts, needed, strict=False)
+        wanted = [range(first, slots.stop) for first, slots in pairs if first >= slots.start]
+        return wanted if len(wanted) == len(needed) else []
+
+    def _sendable(self, export: Export, group: int) -> int:
+        wanted, sequence = export.wanted[group], export.sequence
+        finished = sequence.computed // BLOCK_SIZE * sequence.tables[group].group.width - wanted.start
+        credit = export.confirmed + self._window - export.sent
+        return max(0, min(len(wanted), finished, credit, MAX_FRAME_BYTES // self._layer_bytes))
+
+    def _stage(self, export: Export, group: int, count: int) -> None:
+        slots, export.wanted[group] = export.wanted[group][:count], export.wanted[group][count:]
+        blocks = [export.sequence.tables[group].block(slot) for slot in slots]
+        header = partial(Blocks, export.transfer, self._info.id, group, slots.start, count)
         per_message = max(1, MESSAGE_BYTES // (count * self._layer_bytes))
-        for first in range(0, total, per_message):
-            layers = range(first, min(total, first + per_message))
-            header = Blocks(
-                export.transfer, self._info.id, export.sent, count, first, len(layers), sequence.work, export.by_handle
-            )
-            export.staged.append((header, self._pages.read(layers, blocks, export.by_handle)))
+        for first in range(0, self._pages.layers, per_message):
+            layers = range(first, min(self._pages.layers, first + per_message))
+            pages = self._pages.read(layers, blocks, export.by_handle)
+            export.staged.append((header(first, len(layers), export.sequence.work, export.by_handle), pages))
         export.sent += count
 
     def _send_ready(self, export: Export) -> bool:

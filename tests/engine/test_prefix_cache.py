@@ -5,6 +5,7 @@ import random
 import pytest
 
 from splitserve.engine.cache.cache import Cache
+from splitserve.engine.cache.groups import Attention, Group
 from splitserve.engine.protocol.keys import BLOCK_SIZE, cache_scope
 from splitserve.engine.protocol.request import Request, Sampling
 from splitserve.engine.sequence import Sequence
@@ -135,14 +136,15 @@ def test_evicted_blocks_come_back_from_host_memory(tiny_model):
 
 
 def test_eviction_takes_the_oldest_chain_from_its_tail():
-    cache = Cache(blocks=6)
+    cache = Cache((Group(Attention()),), blocks=6)
     old, new = (Sequence(text(48, seed), b"") for seed in range(2))
     for sequence in (old, new):
-        cache.grow(sequence, 48)
+        cache.open(sequence)
+        sequence.tables[0].grow(48)
         cache.advance(sequence, 48)
     for sequence in (old, new):
         cache.release(sequence)
-    for evicted in [*reversed(old.keys), *reversed(new.keys)]:
+    for evicted in [sequence.tables[0].key(slot) for sequence in (old, new) for slot in (2, 1, 0)]:
         assert evicted in cache.pool.holders
         cache.pool.allocate()
         assert evicted not in cache.pool.holders

@@ -67,7 +67,7 @@ def true_pages(tiny_model):
     with Engines(tiny_model) as engines:
         engines.submit(REQUEST)
         engines.step()
-        (pages,) = engines.decode.pages.read(range(2), engines.decode.scheduler.running[0].blocks[:3]).wait()
+        (pages,) = engines.decode.pages.read(range(2), engines.decode.scheduler.running[0].tables[0].blocks[:3]).wait()
         return pages.numpy().tobytes()
 
 
@@ -76,8 +76,8 @@ def test_half_a_transfer_is_kept_and_the_rest_computed(tiny_model, tmp_path, exp
     with Engines(tiny_model, timeout=1 if ending == "silence" else 300) as engines:
         prefill = FakePrefill(engines, tmp_path)
         ticket, transfer = prefill.start()
-        prefill.send(encode(Blocks(transfer, "fake", 0, 3, 0, 2, 48)), true_pages)
-        prefill.send(encode(Blocks(transfer, "fake", 3, 3, 0, 1, 96)), bytes(len(true_pages) // 2))  # one layer only
+        prefill.send(encode(Blocks(transfer, "fake", 0, 0, 3, 0, 2, 48)), true_pages)
+        prefill.send(encode(Blocks(transfer, "fake", 0, 3, 3, 0, 1, 96)), bytes(len(true_pages) // 2))  # one layer only
         if ending == "failure":
             prefill.send(encode(Failure(transfer, "no")))
         elif ending == "disconnect":
@@ -92,9 +92,9 @@ def test_late_data_lands_nowhere(tiny_model, tmp_path, expected, true_pages):
         aborted, late = prefill.start(replace(REQUEST, prompt=PROMPT[::-1]))
         engines.decode.abort(aborted)
         ticket, transfer = prefill.start()
-        prefill.send(encode(Blocks(late, "fake", 0, 3, 0, 2, 48)), bytes(len(true_pages)))
-        prefill.send(encode(Blocks(transfer, "fake", 0, 3, 0, 2, 48)), true_pages)
-        prefill.send(encode(Blocks(late, "fake", 3, 3, 0, 2, 48)), bytes(len(true_pages)))
+        prefill.send(encode(Blocks(late, "fake", 0, 0, 3, 0, 2, 48)), bytes(len(true_pages)))
+        prefill.send(encode(Blocks(transfer, "fake", 0, 0, 3, 0, 2, 48)), true_pages)
+        prefill.send(encode(Blocks(late, "fake", 0, 3, 3, 0, 2, 48)), bytes(len(true_pages)))
         prefill.send(encode(Failure(transfer, "no")))
         assert engines.finish([ticket]) == expected
 
@@ -119,7 +119,13 @@ def test_fuzzed_blocks_write_only_the_sequences_own(tiny_model, tmp_path):
         numbers = st.sampled_from([0, 0, 1, 1, 2, 3, 6, 7, 17, -1, 2**31 - 1, 2**40])
 
         layers = st.sampled_from([(0, 2), (0, 2), (0, 1), (1, 1), (1, 2), (0, 3), (2, 1), (0, 0)])
-        places = st.tuples(st.none() | numbers, numbers, layers, st.sampled_from(["fake"] * 4 + ["other"]))
+        places = st.tuples(
+            st.sampled_from([0] * 6 + [1]),
+            st.none() | numbers,
+            numbers,
+            layers,
+            st.sampled_from(["fake"] * 4 + ["other"]),
+        )
         shapes = st.tuples(st.sampled_from([0, 0, 0, -1, 4, size]), st.sampled_from([2, 2, 2, 2, 1, 3]))
 
         @FUZZ
@@ -128,14 +134,16 @@ def test_fuzzed_blocks_write_only_the_sequences_own(tiny_model, tmp_path):
             pool.fill_(1)
             ticket, transfer = prefill.start()
             (sequence,) = engine.scheduler.running
-            for (first, count, layers, epoch), (excess, frames), damage in messages:
-                header = Blocks(transfer, epoch, sequence.computed // 16 if first is None else first, count, *layers, 0)
+            own = sequence.received
+            for (group, first, count, layers, epoch), (excess, frames), damage in messages:
+                header = Blocks(
+                    transfer, epoch, group, len(sequence.received) if first is None else first, count, *layers, 0
+                )
                 payload = bytes(max(0, min(count, 17) * size * layers[1] // 2 + excess))
                 prefill.send(*[damaged(encode(header), damage), payload, b""][:frames])
             written = (pool != 1).transpose(0, 2).flatten(1).any(1)
-            own = set(sequence.blocks)
             engine.abort(ticket)
-            assert set(torch.nonzero(written)[:, 0].tolist()) <= own and len(own) <= 6
+            assert set(torch.nonzero(written)[:, 0].tolist()) <= set(own) and len(own) <= 6
             assert engine.scheduler.cache.pool.in_use == 0
 
         fuzz()
@@ -146,7 +154,7 @@ class FakeDecode:
     def __init__(self, engines):
         self.engines, self.info = engines, engines.prefill.info
         self.socket = engines.sockets.dial(self.info.kv_address)
-        self.fetch = Fetch(1, self.info.id, self.info.layout, PROMPT[:96], 0, b"", 0)
+        self.fetch = Fetch(1, self.info.id, self.info.layout, PROMPT[:96], [0], b"", 0)
         self.heard = []
 
     def send(self, data):
@@ -170,7 +178,7 @@ def test_a_mismatched_fetch_is_refused_by_name(tiny_model):
             (dict(layout=replace(decode.info.layout, block_size=32)), "block_size"),
             (dict(epoch="earlier"), "another worker"),
             (dict(tokens=[49152] * 16), "token id"),
-            (dict(first=6), "out of range"),
+            (dict(firsts=[6]), "out of range"),
         ]:
             decode.send(encode(replace(decode.fetch, **fields)))
             assert cause in engines.until(decode.listen).pop().reason
