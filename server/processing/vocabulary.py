@@ -16,6 +16,7 @@ GUARD = "\ufdd0"
 THOUGHT_MARKERS = [("<think>", "</think>"), ("[THINK]", "[/THINK]"), ("<seed:think>", "</seed:think>")]
 # Cutting a text changes how the few tokens at the cut come out.
 CUT_SLACK = 32
+PIECE = 1 << 16  # characters counted at a time, since the tokenizer takes hundreds of bytes for each token
 
 
 class Vocabulary:
@@ -74,11 +75,13 @@ class Vocabulary:
 
     def encode_within(self, text: str, limit: int, add_special_tokens: bool = False) -> list[int] | None:
         """None if the start of a long text is already over `limit` tokens, so that the work is bounded by `limit`."""
-        size = max(1 << 16, 6 * limit)
-        while size < len(text):
-            if len(self.encode(text[:size])) > limit + CUT_SLACK:
+        counted = 0
+        for start in range(0, len(text), PIECE):
+            if counted + len(text) - start <= max(PIECE, 2 * limit):
+                break
+            counted += len(self.encode(text[start : start + PIECE])) - CUT_SLACK
+            if counted > limit:
                 return None
-            size *= 2
         return self.encode(text, add_special_tokens)
 
     def decode(self, tokens: Sequence[int]) -> str:
