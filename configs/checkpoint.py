@@ -13,6 +13,7 @@ from .folders import cache_folder
 from .settings import ModelConfig
 
 METADATA = ["config.json", "generation_config.json", "tokenizer*.json", "special_tokens_map.json", "*.jinja"]
+METADATA += ["*processor_config.json"]
 WEIGHTS = ["model*.safetensors", "model.safetensors.index.json"]
 
 

@@ -13,7 +13,7 @@ class Generation(Sequence):
     def __init__(self, submit: Submit, matcher: LLMatcher | None = None) -> None:
         request = submit.request
         super().__init__(request.prompt + submit.generated, request.cache_scope, request.priority, submit.source)
-        self.ticket = submit.ticket
+        self.ticket, self.images = submit.ticket, request.images
         self.reply = Reply(request, matcher)
         for token in submit.generated:
             self.reply.accept(token)

@@ -1,6 +1,7 @@
 """Tokens, and how many of them have KV."""
 
 from .cache.tables import Table
+from .protocol.images import Image
 from .protocol.keys import BLOCK_SIZE, chain
 from .protocol.messages import Source
 
@@ -11,6 +12,8 @@ class Sequence:
     def __init__(self, tokens: list[int], scope: bytes, priority: int = 0, source: Source | None = None) -> None:
         self.tokens, self.scope, self.priority = tokens, scope, priority
         self.source = source  # while there is one, missing KV comes from that worker and is not computed here
+        self.images: list[Image] = []
+        self.fault: str | None = None  # why it cannot be computed
         self.work = 0  # tokens that any worker has computed for it
         self.transfer_seconds = 0.0
 
@@ -45,5 +48,5 @@ class Sequence:
     def key(self, index: int) -> bytes:
         if index >= len(self.keys):
             parent = self.keys[-1] if self.keys else self.scope
-            self.keys += chain(parent, self.tokens[len(self.keys) * BLOCK_SIZE :])
+            self.keys += chain(parent, self.tokens[len(self.keys) * BLOCK_SIZE :], self.images, len(self.keys))
         return self.keys[index]

@@ -24,7 +24,7 @@ class Placement:
         self._registry = registry
         self._settings = settings
         self._turns = count(1)
-        self._last_hashed: tuple[list[int], bytes, list[bytes]] = ([], b"", [])
+        self._last_hashed: tuple[object, list[bytes]] = (None, [])
 
     def choose(self, request: Request) -> Place | None:
         registry, scores_only = self._registry, request.max_tokens <= 1
@@ -57,11 +57,10 @@ class Placement:
 
     def _keys(self, request: Request) -> list[bytes]:
         """Hashes a prompt once for both picks, and for all of a client's `n` choices."""
-        prompt, scope, keys = self._last_hashed
-        if (prompt, scope) != (request.prompt, request.cache_scope):
-            keys = list(chain(request.cache_scope, request.prompt))
-            self._last_hashed = (request.prompt, request.cache_scope, keys)
-        return keys
+        content = request.cache_scope, request.prompt, request.images
+        if content != self._last_hashed[0]:
+            self._last_hashed = content, list(chain(*content))
+        return self._last_hashed[1]
 
 
 def _by_affinity(candidates: list[Worker], keys: list[bytes]) -> Worker:

@@ -7,6 +7,8 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
+from .images import Image
+
 Count = Annotated[int, Meta(ge=0, lt=2**31)]
 TokenId = Count
 Priority = Annotated[int, Meta(ge=-(2**31), lt=2**31)]
@@ -53,3 +55,4 @@ class Request(Struct, frozen=True, omit_defaults=True):
     grammar: str | None = None  # an llguidance grammar, which the answer after the thought must match
     cache_scope: bytes = b""  # from `keys.cache_scope`; KV is shared only within a scope
     priority: Priority = 0  # lower runs first
+    images: list[Image] = []  # in the prompt's order

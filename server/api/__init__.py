@@ -1,6 +1,5 @@
 """The OpenAI and Anthropic endpoints."""
 
-import asyncio
 from collections.abc import Awaitable, Callable
 
 import msgspec
@@ -34,7 +33,7 @@ def install(
 ) -> None:
     """Adds the routes and the exception handlers."""
     name = settings.served_model_name or checkpoint.settings.model
-    endpoints = Endpoints(DataProcessor(checkpoint, limits), router, name, settings)
+    endpoints = Endpoints(DataProcessor(checkpoint, limits, settings.allowed_media_domains), router, name, settings)
     bodies: dict[str, type] = {}
 
     def post(path: str, summary: str, kind: type, handler: Handler) -> None:
@@ -47,25 +46,24 @@ def install(
 
         post(path, summary, kind, handler)
 
+    def answering(path: str, summary: str, kind: type, answer: Callable[[bytes], Json]) -> None:
+        async def handler(request: Request) -> Response:
+            return Response(encode(await endpoints.off_loop(answer, request)), media_type="application/json")
+
+        post(path, summary, kind, handler)
+
     generating("/v1/chat/completions", "Chat completion", ChatBody, ChatWriter)
     generating("/v1/completions", "Completion", CompletionBody, CompletionWriter)
     generating("/v1/responses", "Response", ResponsesBody, ResponsesWriter)
     generating("/v1/messages", "Message", MessagesBody, MessagesWriter)
-    post("/v1/messages/count_tokens", "Count tokens", MessagesBody, _off_loop(endpoints.count_tokens))
-    post("/tokenize", "Tokenize", TokenizeBody, _off_loop(endpoints.tokenize))
-    post("/detokenize", "Detokenize", DetokenizeBody, _off_loop(endpoints.detokenize))
+    answering("/v1/messages/count_tokens", "Count tokens", MessagesBody, endpoints.count_tokens)
+    answering("/tokenize", "Tokenize", TokenizeBody, endpoints.tokenize)
+    answering("/detokenize", "Detokenize", DetokenizeBody, endpoints.detokenize)
     app.add_api_route("/v1/models", endpoints.list_models, response_model=None)
     app.add_api_route("/v1/models/{model:path}", endpoints.get_model, response_model=None)
     _describe_bodies(app, bodies)
     for kind in (ApiError, HTTPException, ClientDisconnect, *ROUTER_ERRORS):
         app.add_exception_handler(kind, _show_error)
-
-
-def _off_loop(answer: Callable[[bytes], Json]) -> Handler:
-    async def handler(request: Request) -> Response:
-        return Response(encode(await asyncio.to_thread(answer, await request.body())), media_type="application/json")
-
-    return handler
 
 
 async def _show_error(request: Request, error: Exception) -> Response:

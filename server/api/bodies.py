@@ -2,14 +2,15 @@
 
 import re
 from abc import abstractmethod
+from collections.abc import Sequence
 from functools import cache
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta, Raw, Struct
 
 from ..errors import ApiError, invalid, unsupported
-from ..processing.task import MAX_PARTS, Options, Task
+from ..processing.task import IMAGE_MARK, MAX_PARTS, ImagePart, Options, Task
 
 # They cannot change a reply, whatever their value.
 BOOKKEEPING = frozenset(
@@ -45,27 +46,72 @@ class Body(Options, frozen=True, kw_only=True):
     def task(self) -> Task: ...
 
 
+Detail = Literal["auto", "low", "high", "original"]
+
+
+class ImageUrl(Struct, frozen=True):
+    url: str
+    detail: Detail | None = None
+
+
+class ImageSource(Struct, frozen=True):
+    """Anthropic's form, which has one or the other."""
+
+    data: str | None = None
+    url: str | None = None
+
+
 class Part(Struct, frozen=True, gc=False):
-    """A part of a message's content, under any of the APIs' names for text."""
+    """A part of a message's content, under any of the APIs' names for text and images."""
 
     TEXT_TYPES: ClassVar = {"text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal"}
+    IMAGE_TYPES: ClassVar = {"image_url", "input_image", "image"}
 
     type: str = "text"
     text: str | None = None
     refusal: str | None = None
+    image_url: ImageUrl | str | None = None
+    detail: Detail | None = None
+    source: ImageSource | str | None = None
+
+    def image(self, param: str) -> ImagePart:
+        url, detail = self.image_url, self.detail
+        if isinstance(url, ImageUrl):
+            url, detail = url.url, url.detail
+        elif isinstance(self.source, ImageSource):
+            url = f"data:;base64,{self.source.data}" if self.source.data else self.source.url
+        if not url:
+            raise invalid(f"A part of type `{self.type}` needs the image's URL or its data", param)
+        return ImagePart(url, detail == "low", self.type, param)
 
 
 Content = str | Annotated[list[Part], Meta(max_length=MAX_PARTS)] | None
 S = TypeVar("S", bound=Struct)
 
 
-def text_of(content: Content, param: str) -> str:
-    if not isinstance(content, list):
-        return content or ""
+def content_of(content: str | Sequence[Part] | None, param: str) -> tuple[str, tuple[ImagePart, ...]]:
+    """The text, with a mark for each image, and the images. A line break parts two texts in a row."""
+    if content is None or isinstance(content, str):
+        return content or "", ()
+    pieces, images, separator = [], [], ""
     for part in content:
-        if part.type not in Part.TEXT_TYPES:
-            raise unsupported(f"This model takes only text, so a content part of type `{part.type}`", param)
-    return "\n".join(part.text or part.refusal or "" for part in content)
+        if part.type in Part.TEXT_TYPES:
+            pieces += [separator, part.text or part.refusal or ""]
+            separator = "\n"
+        elif part.type in Part.IMAGE_TYPES:
+            pieces.append(IMAGE_MARK)
+            images.append(part.image(param))
+            separator = ""
+        else:
+            raise unsupported(f"A content part of type `{part.type}`", param)
+    return "".join(pieces), tuple(images)
+
+
+def text_of(content: Content, param: str) -> str:
+    text, images = content_of(content, param)
+    if images:
+        raise unsupported(f"Outside a message, a content part of type `{images[0].type}`", param)
+    return text
 
 
 def decode(body: bytes, kind: type[S]) -> S:

@@ -24,7 +24,7 @@ from ..processing.task import (
     Toolbox,
     ToolName,
 )
-from .bodies import Content, text_of
+from .bodies import Content, content_of
 from .choices import LOWEST_LOGPROB, Alternatives, ChoicesBody, ChoicesWriter
 from .writer import new_id
 
@@ -56,14 +56,15 @@ class ChatMessage(Struct, frozen=True, gc=False):
     def message(self) -> Message:
         if self.audio or self.function_call:
             raise unsupported("A message with `audio` or `function_call`", "messages")
-        calls = self.tool_calls or []
+        calls, (text, images) = self.tool_calls or [], content_of(self.content, "messages")
         return Message(
             role="system" if self.role == "developer" else self.role,
-            content=text_of(self.content, "messages") or self.refusal or "",
+            content=text or self.refusal or "",
             name=self.name,
             reasoning=self.reasoning_content or self.reasoning,
             calls=tuple(Call(call.id or "", call.function.name, call.function.arguments or {}) for call in calls),
             call_id=self.tool_call_id,
+            images=images,
         )
 
 

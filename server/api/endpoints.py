@@ -2,6 +2,8 @@
 
 import asyncio
 import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from starlette.requests import Request
@@ -19,6 +21,8 @@ from .reply import Reply
 from .tokenize import DetokenizeBody, TokenizeBody
 from .writer import Writer
 
+IMAGE_THREADS = 8
+T = TypeVar("T")
 B = TypeVar("B", bound=Body)
 Named = TypeVar("Named", bound=Body | DetokenizeBody)
 
@@ -30,6 +34,13 @@ class Endpoints:
         self._name = name
         self._settings = settings
         self._created = int(time.time())
+        self._image_threads = ThreadPoolExecutor(IMAGE_THREADS, "images") if processor.tiling else None
+
+    async def off_loop(self, work: Callable[[bytes], T], request: Request) -> T:
+        """Bodies that look as if they hold images have threads of their own, so that text never waits for a fetch."""
+        raw = await request.body()
+        slow = self._image_threads is not None and (b'"image_url"' in raw or b'"image"' in raw)
+        return await asyncio.get_running_loop().run_in_executor(self._image_threads if slow else None, work, raw)
 
     async def generate(self, kind: type[B], writer: type[Writer[B]], request: Request) -> Response:
         state, context = request.scope.get("state", {}), self._router.max_model_len
@@ -39,7 +50,7 @@ class Endpoints:
             request_id, tenant = state.get("request_id", ""), state.get("tenant", "")
             return body, self._processor.prepare(body.task(), context, request_id, tenant)
 
-        body, job = await asyncio.to_thread(prepare, await request.body())
+        body, job = await self.off_loop(prepare, request)
         stream = self._router.submit(job.requests)
         generation = Generation(self._processor, job, stream)
         return Reply(writer(body, generation, self._name), stream, self._settings.stream_keepalive)

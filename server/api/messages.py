@@ -23,11 +23,11 @@ from ..processing.task import (
     Toolbox,
     ToolName,
 )
-from .bodies import Body, Content, text_of
+from .bodies import Body, Content, Part, content_of, text_of
 from .formats import ResponseFormat
 from .writer import Block, BlockWriter, named_event
 
-BLOCK_TYPES = {"text", "thinking", "redacted_thinking", "tool_use", "tool_result"}
+BLOCK_TYPES = {"text", "image", "thinking", "redacted_thinking", "tool_use", "tool_result"}
 STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use", None: None}
 DELTAS = {
     "thought": ("thinking_delta", "thinking"),
@@ -36,9 +36,7 @@ DELTAS = {
 }
 
 
-class InputBlock(Struct, frozen=True):
-    type: str
-    text: str = ""
+class InputBlock(Part, frozen=True, gc=True):
     thinking: str = ""
     id: str = ""
     name: str = ""
@@ -48,8 +46,8 @@ class InputBlock(Struct, frozen=True):
     is_error: bool | None = None
 
     def result(self) -> Message:
-        text = text_of(self.content, "messages")
-        return Message("tool", f"Error: {text}" if self.is_error else text, call_id=self.tool_use_id)
+        text, images = content_of(self.content, "messages")
+        return Message("tool", f"Error: {text}" if self.is_error else text, call_id=self.tool_use_id, images=images)
 
 
 class Turn(Struct, frozen=True, gc=False):
@@ -62,11 +60,13 @@ class Turn(Struct, frozen=True, gc=False):
             return [Message(self.role, self.content)]
         blocks = self.content
         if unknown := {block.type for block in blocks} - BLOCK_TYPES:
-            raise unsupported(f"This model takes only text, so a block of type `{min(unknown)}`", "messages")
+            raise unsupported(f"A block of type `{min(unknown)}`", "messages")
         results = [block.result() for block in blocks if block.type == "tool_result"]
+        text, images = content_of([block for block in blocks if block.type in ("text", "image")], "messages")
         rest = Message(
             self.role,
-            "\n".join(block.text for block in blocks if block.type == "text"),
+            text,
+            images=images,
             reasoning="\n".join(block.thinking for block in blocks if block.type == "thinking") or None,
             calls=tuple(Call(block.id, block.name, block.input or {}) for block in blocks if block.type == "tool_use"),
         )

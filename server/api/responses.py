@@ -10,7 +10,7 @@ from ...engine.protocol.request import Count
 from ..errors import ApiError, invalid, unsupported
 from ..output.generation import Generation
 from ..processing.task import MAX_MESSAGES, MAX_TOOLS, Call, Chat, Effort, Json, Message, Task, Toolbox
-from .bodies import Body, Content, text_of
+from .bodies import Body, Content, content_of, text_of
 from .chat import Function
 from .formats import ResponseFormat
 from .writer import Block, BlockWriter, named_event
@@ -41,10 +41,12 @@ class Item(Struct, frozen=True, gc=False):
             case "function_call":
                 return Message("assistant", "", calls=(Call(self.call_id, self.name or "", self.arguments),))
             case "function_call_output":
-                return Message("tool", text_of(self.output, "input"), call_id=self.call_id)
+                text, images = content_of(self.output, "input")
+                return Message("tool", text, call_id=self.call_id, images=images)
         if self.role is None:
             raise invalid("A message needs a role", "input")
-        return Message("system" if self.role == "developer" else self.role, text_of(self.content, "input"))
+        text, images = content_of(self.content, "input")
+        return Message("system" if self.role == "developer" else self.role, text, images=images)
 
 
 class FunctionTool(Function, frozen=True, tag="function"):
@@ -208,6 +210,7 @@ def _one_turn(parts: list[Message]) -> Message:
         "\n".join(part.content for part in parts if part.content),
         reasoning="\n".join(part.reasoning for part in parts if part.reasoning) or None,
         calls=tuple(call for part in parts for call in part.calls),
+        images=tuple(image for part in parts for image in part.images),
     )
 
 

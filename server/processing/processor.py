@@ -10,10 +10,12 @@ from msgspec.structs import replace
 from ...configs.checkpoint import Checkpoint
 from ...configs.errors import StartupError
 from ...configs.limits import ServingLimitsConfig
+from ...configs.tiling import read_tiling
 from ...engine.protocol.keys import cache_scope
 from ...engine.protocol.request import Request, Sampling, Thinking
 from ..errors import invalid
 from .grammars import Grammars
+from .images import Images
 from .limits import Admission, apply_limits, most_counted, too_long
 from .prompts import Prompter
 from .task import MAX_CHOICES, MAX_MESSAGES, MAX_PROMPT_LOGPROBS, Chat, Input, Options, Task, Toolbox
@@ -34,14 +36,18 @@ class Job:
 
 
 class DataProcessor:
-    """Its methods block for as long as tokenising takes, and are safe to call from several threads."""
+    """Its methods block while they tokenise and read images, and are safe to call from several threads."""
 
-    def __init__(self, checkpoint: Checkpoint, limits: ServingLimitsConfig) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, limits: ServingLimitsConfig, image_domains: Collection[str] = ()
+    ) -> None:
         self.vocabulary = Vocabulary(checkpoint)
-        template = ChatTemplate(checkpoint, self.vocabulary)
+        self.tiling = read_tiling(checkpoint)
+        self._images = Images(self.tiling, self.vocabulary, image_domains)
+        template = ChatTemplate(checkpoint, self.vocabulary, takes_parts=self.tiling is not None)
         self.call_format = form = template.call_format
         self.call_bytes = self.vocabulary.bytes_showing({form.opening, form.closing, ARGUMENTS_MARKER, ID_MARKER})
-        self._prompter = Prompter(self.vocabulary, template)
+        self._prompter = Prompter(self.vocabulary, template, self._images)
         self._grammars = Grammars(self.vocabulary, form)
         self._limits = limits
         self._defaults = _model_defaults(checkpoint)
@@ -50,8 +56,9 @@ class DataProcessor:
         """`context` is the most tokens that the workers hold for one request."""
         options = task.options
         self._check(task)
+        inputs = [self._images.load(given, task.n) for given in task.inputs]
         admissions = [
-            apply_limits(given, options, task.truncate, self._limits, context, self._prompter) for given in task.inputs
+            apply_limits(given, options, task.truncate, self._limits, context, self._prompter) for given in inputs
         ]
         prompt_tokens = sum(len(admission.prompt) for admission in admissions)
         if task.echo and task.logprobs is not None:
@@ -61,7 +68,7 @@ class DataProcessor:
         stop_ids = options.stop_token_ids + ([] if options.ignore_eos else self.vocabulary.eos_ids)
         constraint, scope = task.constraint or options.structured_outputs, cache_scope(tenant, options.cache_salt)
         requests = []
-        for given, admission in zip(task.inputs, admissions, strict=True):
+        for given, admission in zip(inputs, admissions, strict=True):
             self.check_ids(admission.prompt, "prompt")
             request = Request(
                 id=request_id,
@@ -76,6 +83,7 @@ class DataProcessor:
                 grammar=self._grammars.build(constraint, toolbox_of(given), scope),
                 cache_scope=scope,
                 priority=options.priority,
+                images=self._images.locate(given, admission.prompt),
             )
             requests += [replace(request, sampling=replace(sampling, choice=choice)) for choice in range(task.n)]
         return Job(task, requests, prompt_tokens, sum(admission.truncated_tokens for admission in admissions))
@@ -84,7 +92,7 @@ class DataProcessor:
         """The prompt as it is before the serving limits, so that a client can see by how much it is over."""
         _check_input(given)
         limit = most_counted(context)
-        tokens = self._prompter.encode(given, limit)
+        tokens = self._prompter.encode(self._images.load(given), limit)
         if tokens is None or len(tokens) > limit:
             raise too_long(limit, tokens, " (the server's limit on counting)")
         return tokens

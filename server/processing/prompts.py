@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from .images import Images
 from .task import Chat, Input, RawText
 from .template import ChatTemplate
 from .vocabulary import Vocabulary
@@ -13,12 +14,13 @@ from .vocabulary import Vocabulary
 class Prompter:
     vocabulary: Vocabulary
     template: ChatTemplate
+    images: Images
 
     def encode(self, given: Input, limit: int) -> list[int] | None:
         """None for an input so far over `limit` tokens that it was not worth counting."""
         match given:
             case Chat():
-                return self.vocabulary.encode_within(self.template.render(given), limit)
+                return self.vocabulary.encode_within(self.images.expand(self.template.render(given), given), limit)
             case RawText():
                 return self.vocabulary.encode_within(given.text, limit, given.add_special_tokens)
             case _:
@@ -54,7 +56,7 @@ def _from_message(chat: Chat, first: int) -> Chat:
 
 
 def _from_character(chat: Chat, first: int) -> Chat:
-    """Counts through the text of all but the system messages."""
+    """Counts through the text of all but the system messages. An image is one character, so it goes whole."""
     kept = []
     for message in chat.messages:
         cut = 0 if message.role == "system" else max(0, min(first, len(message.content)))

@@ -1,7 +1,7 @@
 """What a client asks for, whichever endpoint it came through, and the limits on its size."""
 
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from msgspec import Meta, Struct
 
@@ -16,6 +16,9 @@ MAX_STOPS = 64
 MAX_STOP_LENGTH = 256
 MAX_LOGIT_BIASES = 1024
 MAX_PROMPT_LOGPROBS = 1 << 20  # echoed tokens and their alternatives, over all choices
+
+# Stands for an image in a message's text. It is half of a surrogate pair, which no client's JSON can decode to.
+IMAGE_MARK = "\udc00"
 
 Json = dict[str, Any]
 Stop = Annotated[str, Meta(max_length=MAX_STOP_LENGTH)]
@@ -91,6 +94,22 @@ class Call:
 
 
 @dataclass(frozen=True)
+class ImagePart:
+    url: str
+    low_detail: bool
+    type: str  # with `param`, what errors call it
+    param: str
+
+
+class Picture(NamedTuple):
+    """An image file that decodes, and the grid of tiles that it is cut into."""
+
+    data: bytes
+    rows: int
+    columns: int
+
+
+@dataclass(frozen=True)
 class Message:
     role: Literal["system", "user", "assistant", "tool"]
     content: str
@@ -98,6 +117,7 @@ class Message:
     reasoning: str | None = None
     calls: tuple[Call, ...] = ()
     call_id: str | None = None  # the call that a tool message answers
+    images: tuple[ImagePart, ...] = ()  # one for each `IMAGE_MARK` in the content, as the client sent it
 
 
 @dataclass(frozen=True)
@@ -108,6 +128,7 @@ class Chat:
     effort: Effort | None = None
     enable_thinking: bool | None = None
     template_kwargs: Json = field(default_factory=dict)
+    pictures: list[Picture] = field(default_factory=list)  # the messages' images, once they are loaded
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Renders a model's chat template to the text that transformers would, without the second that importing it takes."""
 
 import json
+import re
 from dataclasses import replace
 from datetime import datetime
 from typing import Any, NoReturn
@@ -15,7 +16,7 @@ from ...configs.checkpoint import Checkpoint
 from ...configs.errors import StartupError
 from ..errors import invalid, unsupported
 from . import tools
-from .task import Chat, Json, Message
+from .task import IMAGE_MARK, Chat, Json, Message
 from .vocabulary import Escaper, Vocabulary
 
 # Marks the end of a message to continue. Its trailing space shows whether the template trims messages.
@@ -23,7 +24,8 @@ END_OF_TEXT = "\ufdd1end\ufdd1 "
 
 
 class ChatTemplate:
-    def __init__(self, checkpoint: Checkpoint, vocabulary: Vocabulary) -> None:
+    def __init__(self, checkpoint: Checkpoint, vocabulary: Vocabulary, takes_parts: bool = False) -> None:
+        self._takes_parts = takes_parts  # the templates of models that see images want each content as a list
         source = _read_source(checkpoint)
         environment = _environment()
         try:
@@ -92,7 +94,13 @@ class ChatTemplate:
             "tool_call_id": message.call_id and call_id(message.call_id),
         }
         escape = self._escape_reply if message.role == "assistant" else self._escape
-        return {"role": message.role, "content": escape(message.content), **self._escape(_present(details))}
+        content = _parts(escape(message.content)) if self._takes_parts else escape(message.content)
+        return {"role": message.role, "content": content, **self._escape(_present(details))}
+
+
+def _parts(content: str) -> list[Json]:
+    pieces = [piece for piece in re.split(f"({IMAGE_MARK})", content) if piece] or [""]
+    return [{"type": "image"} if piece == IMAGE_MARK else {"type": "text", "text": piece} for piece in pieces]
 
 
 def thinks(chat: Chat) -> bool | None:
