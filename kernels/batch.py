@@ -1,7 +1,7 @@
 """A step's tokens as index tensors: the form in which kernels see a ragged batch over a paged pool."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import NamedTuple
@@ -21,6 +21,13 @@ class Span(NamedTuple):
     outputs: int  # how many tokens, counted from the end, need logits
 
 
+class Sizes(NamedTuple):
+    rows: int
+    tiles: int
+    outputs: int
+    output_tiles: int
+
+
 @dataclass(frozen=True)
 class Batch:
     """All int32. A tile is (first row, rows, first position, where its sequence's blocks start in `blocks`)."""
@@ -33,6 +40,14 @@ class Batch:
     output_rows: Tensor  # [outputs]: the rows that need logits
     output_tiles: Tensor  # [tiles, 4], covering those rows, numbered as `output_rows` orders them
 
+    @property
+    def sizes(self) -> Sizes:
+        return Sizes(self.tokens.shape[0], self.tiles.shape[0], self.output_rows.shape[0], self.output_tiles.shape[0])
+
+
+# What follows each field's end in its buffer: rows that have no slot, and tiles that have no rows.
+_BLANKS = 0, 0, -1, 0, 0, 0, 0
+
 
 class BatchBuffers:
     """Builds each batch at the same addresses, so that a recorded forward pass can be replayed on the next."""
@@ -40,9 +55,23 @@ class BatchBuffers:
     def __init__(self, max_rows: int, max_blocks: int, block_size: int, tile_rows: int, device: torch.device) -> None:
         self._block_size, self._tile_rows = block_size, tile_rows
         sizes = [max_rows, max_rows, max_rows, max_rows, 4 * max_rows, 4 * max_rows, max_blocks]
-        self._host = torch.zeros(sum(sizes), dtype=torch.int32)
+        self._host = torch.tensor(_BLANKS, dtype=torch.int32).repeat_interleave(torch.tensor(sizes))
         self._device = self._host.to(device)
         self._offsets = np.cumsum([0, *sizes[:-1]]).tolist()
+        self._lengths = [0] * len(sizes)
+        self._send: Callable[[Tensor, Tensor], object] = Tensor.copy_
+
+    def send_with(self, send: Callable[[Tensor, Tensor], object]) -> None:
+        """`send(target, source)` will make each batch's one copy to the device, and must not keep `source`."""
+        self._device, self._send = self._device.clone(), send
+
+    def padded(self, sizes: Sizes) -> Batch:
+        """Whichever batch was built last, followed by blanks up to these sizes."""
+        rows, tiles, outputs, output_tiles = sizes
+        return self._view([rows, rows, rows, outputs, 4 * tiles, 4 * output_tiles, len(self._host) - self._offsets[-1]])
+
+    def built(self, batch: Batch) -> bool:
+        return batch.tokens.data_ptr() == self._device.data_ptr()
 
     def fill(self, spans: Sequence[tuple[Sequence[int], int, "array[int]", int]], drawn: Tensor | None = None) -> Batch:
         """`spans` are `Span`s, and `drawn` holds the tokens that their negative ones stand for."""
@@ -58,16 +87,22 @@ class BatchBuffers:
         output_tiles = self._cut(outputs, starts + counts - outputs, table_starts)
 
         fields = [[*chain.from_iterable(tokens)], positions, slots, wanted, tiles, output_tiles, blocks]
-        host, views = self._host.numpy(), []
-        for offset, field in zip(self._offsets, fields, strict=True):
+        host, lengths = self._host.numpy(), [*map(len, fields)]
+        for offset, field, stale, blank in zip(self._offsets, fields, self._lengths, _BLANKS, strict=True):
             host[offset : offset + len(field)] = field
-            views.append(self._device[offset : offset + len(field)])
+            if stale > len(field):
+                host[offset + len(field) : offset + stale] = blank
+        self._lengths, batch = lengths, self._view(lengths)
         if self._device is not self._host:
-            # A pinned copy of its own, since the next batch is built while this one may still be in the queue.
             used = self._offsets[-1] + len(blocks)
-            self._device[:used].copy_(self._host[:used].pin_memory(), non_blocking=True)
+            self._send(self._device[:used], self._host[:used])
         if drawn is not None:
-            views[0].copy_(torch.where(views[0] < 0, drawn[(-1 - views[0]).clamp(min=0)], views[0]))
+            given = batch.tokens
+            given.copy_(torch.where(given < 0, drawn.index_select(0, (~given).clamp_(min=0)), given))
+        return batch
+
+    def _view(self, lengths: list[int]) -> Batch:
+        views = [self._device[offset : offset + length] for offset, length in zip(self._offsets, lengths, strict=True)]
         return Batch(views[0], views[1], views[2], views[6], views[4].view(-1, 4), views[3], views[5].view(-1, 4))
 
     def _cut(

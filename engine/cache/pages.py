@@ -23,7 +23,7 @@ class Pages:
         """The pool, once the copies to and from host memory that are due have been made."""
         spills, loads = self._offload.take_moves()
         if spills:
-            self._host.index_copy_(2, _index(spills), self._backend.gather(self._pool, _index(spills.values())))
+            self._host[:, :, _index(spills)] = self._backend.gather(self._pool, _index(spills.values()))
         if loads:
             self._backend.scatter(self._pool, _index(loads), self._host.index_select(2, _index(loads.values())))
         return self._pool

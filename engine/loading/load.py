@@ -33,6 +33,7 @@ class Loaded:
     plan: CachePlan
     blocks: int
     layout: Layout
+    weight_bytes: int
 
 
 def load(checkpoint: Checkpoint, settings: EngineConfig, backend: Backend | None = None) -> Loaded:
@@ -59,7 +60,7 @@ def load(checkpoint: Checkpoint, settings: EngineConfig, backend: Backend | None
         key = f"{layout} {backend.weight_format} {parameters}"
         tensors = map_tensors(cached_file("weights", key, lambda out: write_tensors(out, prepared)))
     model = family.build(config, Weights(lambda parameter: tensors[parameter.name]), backend, checkpoint.max_model_len)
-    return Loaded(checkpoint, model, backend, plan, blocks, layout)
+    return Loaded(checkpoint, model, backend, plan, blocks, layout, weight_bytes)
 
 
 def _list_parameters(family: Family, config: DecoderConfig) -> list[Parameter]:

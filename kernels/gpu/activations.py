@@ -3,7 +3,8 @@
 # Triton's annotations describe values inside a kernel, not what a launch passes.
 # pyright: reportArgumentType=false, reportCallIssue=false
 
-import torch
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -11,11 +12,17 @@ from torch import Tensor
 GATE_CHUNK = 1024
 
 
-def norm(hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-    rows, width = hidden.shape
-    result, padded = torch.empty_like(hidden), triton.next_power_of_2(width)
+class Norm(NamedTuple):
+    hidden: Tensor
+    weight: Tensor
+    epsilon: float
+
+
+def norm(given: Norm, result: Tensor) -> Tensor:
+    rows, width = result.shape
+    padded = triton.next_power_of_2(width)
     warps = min(max(padded // 256, 1), 16)
-    norm_kernel[(rows,)](hidden, weight, result, epsilon, width, padded, num_warps=warps)
+    norm_kernel[(rows,)](given.hidden, given.weight, result, given.epsilon, width, padded, num_warps=warps)
     return result
 
 
@@ -44,4 +51,9 @@ def gate_kernel(gate_up: tl.tensor, result: tl.tensor, WIDTH: tl.constexpr, CHUN
     present = columns < WIDTH
     gates = tl.load(gate_up + 2 * start + columns, present, 0.0).to(tl.float32)
     ups = tl.load(gate_up + 2 * start + WIDTH + columns, present, 0.0).to(tl.float32)
-    tl.store(result + start + columns, gates / (1 + tl.exp(-gates)) * ups, present)
+    tl.store(result + start + columns, silu(gates) * ups, present)
+
+
+@triton.jit
+def silu(x: tl.tensor) -> tl.tensor:
+    return x / (1 + tl.exp(-x))

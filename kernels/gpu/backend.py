@@ -1,85 +1,152 @@
-"""The GPU back end: Triton kernels around cuBLAS products. Activations have the weights' dtype."""
+"""The GPU back end. Activations have the weights' dtype, and operations return before they are done."""
 
+import secrets
+import weakref
+from collections.abc import Callable
+
+import numpy as np
 import torch
 import triton
 import triton.knobs
+from numpy.typing import NDArray
 from torch import Tensor
 
-from ..batch import Batch
-from ..interface import Backend, Draws, Matrix, Scores
-from . import activations, attention, paging, sampling
+from ..batch import Batch, BatchBuffers
+from ..interface import Backend, Download, Draws, HeadNorms, Matrix, Scores
+from . import activations, attention, paging, products, sampling
+from .activations import Norm
+from .driver import Driver
+from .graphs import Graphs, ragged
+from .multiplier import Multiplier
+from .traffic import Traffic
 
-# With two processors, small batches are split and larger ones are not, as on a GPU.
-INTERPRETER = attention.Card("interpreter", processors=2, generation=9)
+KERNEL_VERSION = 1  # goes up with any change to the bits of a reproducible result
 
 
 class GpuBackend(Backend):
-    """Under TRITON_INTERPRET=1 the device is the CPU."""
-
-    kv_format = "token-major"
+    asynchronous = True
     tile_rows = attention.TILE_ROWS
 
-    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
-        self.dtype, self.device, self.card = dtype, device, INTERPRETER
-        if device.type == "cuda":
-            if device.index is not None:
-                torch.cuda.set_device(device)  # Triton launches on the current device, wherever its arguments are
-            properties = torch.cuda.get_device_properties(device)
-            self.card = attention.Card(properties.name, properties.multi_processor_count, properties.major)
-        self.arithmetic = f"triton {triton.__version__}, torch {torch.__version__}, {self.card.name}"
+    def __init__(
+        self, dtype: torch.dtype, driver: Driver, kv_dtype: torch.dtype | None = None, reproducible: bool = False
+    ) -> None:
+        self.dtype, self.device, self._kv_dtype = dtype, driver.device, kv_dtype or dtype
+        self.driver, self._reproducible = driver, reproducible
+        self._traffic, self.multiplier = Traffic(driver), Multiplier(driver, reproducible)
+        self._graphs: Graphs | None = None
+        self._eager = self._in_forward = False
+        self._owed: tuple[weakref.ref[Tensor], Norm] | None = None
+
+        self.kv_format = "token-major" if self._kv_dtype == dtype else f"token-major {self._kv_dtype}"
+        self.neighbourhood = driver.host if self._traffic.outbox else None
+        # Bits that depend on the batch equal no other worker's, so they get a name of their own.
+        promise = f"reproducible {KERNEL_VERSION}" if reproducible else f"not reproducible {secrets.token_hex(4)}"
+        self.arithmetic = f"triton {triton.__version__} on {driver.card.name} ({promise})"
         triton.knobs.language.default_fp_fusion = True  # the default differs between Triton's versions
         # No TF32, and cuBLAS keeps partial sums in float32.
         torch.set_float32_matmul_precision("highest")
         torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
         torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
 
-    def new_pool(self, layers: int, kv_heads: int, blocks: int, block_size: int, head_dim: int) -> Tensor:
-        pool = super().new_pool(layers, kv_heads, blocks, block_size, head_dim)
-        # Compiles both copies now, rather than during the first transfer.
-        first = torch.zeros(1, dtype=torch.int64)
-        self.scatter(pool, first, self.gather(pool, first))
-        return pool
+    @property
+    def kv_dtype(self) -> torch.dtype:
+        return self._kv_dtype
+
+    def upload(self, values: NDArray[np.generic]) -> Tensor:
+        return self._traffic.upload(torch.from_numpy(values))
+
+    def download(self, tensors: list[Tensor]) -> Download:
+        return self._traffic.download(tensors)
 
     def gather(self, pool: Tensor, blocks: Tensor) -> Tensor:
-        return paging.gather(pool, blocks)
+        (data,) = self.export_pages(pool, blocks, by_handle=False).wait()
+        return data.view(pool.dtype).view(*pool.shape[:2], len(blocks), *pool.shape[3:])
 
     def scatter(self, pool: Tensor, blocks: Tensor, pages: Tensor) -> None:
-        paging.scatter(pool, blocks, pages)
+        self.import_pages(pool, blocks, pages.contiguous().view(torch.uint8).flatten(), by_handle=False)
+
+    def export_pages(self, layers: Tensor, blocks: Tensor, by_handle: bool) -> Download:
+        return self._traffic.export_pages(layers, blocks, by_handle)
+
+    def import_pages(self, layers: Tensor, blocks: Tensor, data: Tensor, by_handle: bool) -> None:
+        self._traffic.import_pages(layers, blocks, data, by_handle)
+
+    def prepare(self, forward: Callable[[Batch], Tensor], buffers: BatchBuffers, rows: int, outputs: int) -> None:
+        buffers.send_with(self.driver.send)
+        self.multiplier.measuring = self._in_forward = True
+        # The largest step shows at once whether memory suffices, and the others reach each shape of product.
+        for size in {rows, min(rows, products.SOME_ROWS), min(rows, products.FEW_ROWS)} - {1}:
+            forward(buffers.padded(ragged(size, size, outputs)))
+        self._graphs = Graphs(self.driver, forward, buffers, rows, outputs)
+        self.multiplier.measuring = self._in_forward = False
+
+    def run(self, forward: Callable[[Batch], Tensor], batch: Batch) -> Tensor:
+        self._traffic.begin_writes()
+        self._traffic.inbox.close_idle()
+        self._in_forward = True
+        try:
+            logits = self._graphs.replay(forward, batch) if self._graphs else None
+            if logits is None:
+                self._eager = True
+                logits = forward(batch)
+                self._settle()
+            return logits
+        finally:
+            self._eager = self._in_forward = False
+
+    def rest(self) -> None:
+        self._traffic.inbox.close_idle()
 
     def embed(self, tokens: Tensor, table: Matrix) -> Tensor:
         return self.select(table.weight, tokens)
 
     def norm(self, hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        return activations.norm(hidden, weight, epsilon)
+        """In a forward pass of a few rows the result is only owed, in case the next product can do without it."""
+        self._settle()
+        norm, result = Norm(hidden, weight, epsilon), torch.empty_like(hidden)
+        if not (self._in_forward and self.multiplier.may_fuse(hidden)):
+            return activations.norm(norm, result)
+        self._owed = weakref.ref(result), norm
+        return result
 
     def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
-        if residual is not None and matrix.bias is None and not matrix.gated:
-            return residual.addmm_(x, matrix.weight.T)  # cuBLAS adds in its epilogue, and rounds once
-        result = torch.mm(x, matrix.weight.T)
-        if matrix.bias is not None:
-            result += matrix.bias
-        if matrix.gated:
-            result = activations.gate(result)
-        return result if residual is None else residual.add_(result)
+        return self.multiplier.multiply(self._operand(x, residual), matrix, residual, self.dtype)
 
     def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
-        if x.is_cpu or x.dtype == torch.float32:  # torch has no widening product on the CPU
-            result = torch.mm(x.float(), matrix.weight.float().T)
-        else:
-            result = torch.mm(x, matrix.weight.T, out_dtype=torch.float32)
-        return result if matrix.bias is None else result.add_(matrix.bias)
+        return self.multiplier.multiply(self._operand(x, None), matrix, None, torch.float32)
 
     def select(self, x: Tensor, rows: Tensor) -> Tensor:
+        self._settle()
         return x.index_select(0, rows)
 
-    def rotate_and_cache(self, qkv: Tensor, rotary: Tensor, pages: Tensor, batch: Batch) -> Tensor:
-        return paging.rotate_and_cache(qkv, rotary, pages, batch)
+    def rotate_and_cache(
+        self, qkv: Tensor, rotary: Tensor, pages: Tensor, batch: Batch, norms: HeadNorms | None = None
+    ) -> Tensor:
+        queries = paging.rotate_and_cache(qkv, rotary, pages, batch, norms)
+        if self._eager:  # a graph's step is short, so its layers leave together
+            self._traffic.wrote(pages)
+        return queries
 
-    def attend(self, queries: Tensor, pages: Tensor, tiles: Tensor, blocks: Tensor, scale: float) -> Tensor:
-        return attention.attend(queries, pages, tiles, blocks, scale, self.card)
+    def attend(
+        self, queries: Tensor, pages: Tensor, tiles: Tensor, blocks: Tensor, scale: float, window: int | None = None
+    ) -> Tensor:
+        return attention.attend(queries, pages, tiles, blocks, scale, window, self.driver.card, self._reproducible)
 
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:
         return sampling.sample(logits, draws)
 
     def score(self, logits: Tensor, tokens: Tensor, top: int) -> Scores:
         return sampling.score(logits, tokens, top)
+
+    def _operand(self, x: Tensor, residual: Tensor | None) -> Tensor | Norm:
+        """A product that overwrites a residual might overwrite what the norm is made from, so it fuses none."""
+        if self._owed is not None and self._owed[0]() is x and residual is None:
+            return self._owed[1]
+        self._settle()
+        return x
+
+    def _settle(self) -> None:
+        """Computes the norm that is owed, if the model still holds its result."""
+        if self._owed is not None and (result := self._owed[0]()) is not None:
+            activations.norm(self._owed[1], result)
+        self._owed = None

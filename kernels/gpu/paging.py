@@ -3,12 +3,12 @@
 # Triton's annotations describe values inside a kernel, not what a launch passes.
 # pyright: reportArgumentType=false, reportCallIssue=false
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ..batch import Batch
+from ..interface import HeadNorms
 
 HEADS_PER_PROGRAM = 16
 COPY_CHUNK = 4096
@@ -23,14 +23,15 @@ def key_offsets(
     return ((kv_head.to(tl.int64) * pool_blocks + block) * (2 * BLOCK_SIZE) + slot) * HEAD_DIM
 
 
-def rotate_and_cache(qkv: Tensor, rotary: Tensor, pages: Tensor, batch: Batch) -> Tensor:
+def rotate_and_cache(qkv: Tensor, rotary: Tensor, pages: Tensor, batch: Batch, norms: HeadNorms | None) -> Tensor:
     kv_heads, pool_blocks, _, block_size, head_dim = pages.shape
     rows, all_heads = qkv.shape[0], qkv.shape[1] // head_dim
     query_heads = all_heads - 2 * kv_heads
     queries = qkv.new_empty(rows, query_heads * head_dim)
     rotary_kernel[rows, triton.cdiv(all_heads, HEADS_PER_PROGRAM)](
-        qkv, rotary, batch.positions, batch.slots, queries, pages, pool_blocks,
-        query_heads, kv_heads, HEADS_PER_PROGRAM, block_size, head_dim, triton.next_power_of_2(head_dim),
+        qkv, rotary, batch.positions, batch.slots, queries, pages, pool_blocks, *(norms or (None, None, 0.0)),
+        QUERY_HEADS=query_heads, KV_HEADS=kv_heads, HEADS=HEADS_PER_PROGRAM, BLOCK_SIZE=block_size,
+        HEAD_DIM=head_dim, PADDED_DIM=triton.next_power_of_2(head_dim), TURNED=rotary.shape[1] // 2,
     )  # fmt: skip
     return queries
 
@@ -38,49 +39,56 @@ def rotate_and_cache(qkv: Tensor, rotary: Tensor, pages: Tensor, batch: Batch) -
 @triton.jit(do_not_specialize=["positions", "slots", "pool_blocks"])
 def rotary_kernel(
     qkv: tl.tensor, rotary: tl.tensor, positions: tl.tensor, slots: tl.tensor,
-    queries: tl.tensor, pages: tl.tensor, pool_blocks: int,
+    queries: tl.tensor, pages: tl.tensor, pool_blocks: int, query_norm: tl.tensor, key_norm: tl.tensor, epsilon: float,
     QUERY_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEADS: tl.constexpr,
-    BLOCK_SIZE: tl.constexpr, HEAD_DIM: tl.constexpr, PADDED_DIM: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr, HEAD_DIM: tl.constexpr, PADDED_DIM: tl.constexpr, TURNED: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Takes HEADS heads of one row, which holds its query heads, then its key heads, then its value heads."""
-    HALF: tl.constexpr = HEAD_DIM // 2
-    row, dims = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED_DIM // 2)[None, :]
+    """Takes HEADS heads of one row, which holds its query heads, then its key heads, then its value heads.
+
+    A head is taken as pairs of dimensions, of which the first TURNED rotate. A row whose slot is negative is padding.
+    """
+    row, pairs = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED_DIM // 2)[None, :]
     heads = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
     is_query, is_value = heads < QUERY_HEADS, heads >= QUERY_HEADS + KV_HEADS
-    present = (heads < QUERY_HEADS + 2 * KV_HEADS) & (dims < HALF)
+    present = (heads < QUERY_HEADS + 2 * KV_HEADS) & (pairs < HEAD_DIM // 2)
+    lower, upper = pairs, pairs + HEAD_DIM // 2
+    if 2 * TURNED < HEAD_DIM:
+        lower, upper = tl.where(pairs < TURNED, pairs, pairs + TURNED), tl.where(pairs < TURNED, pairs + TURNED, upper)
 
-    source = qkv + (row * (QUERY_HEADS + 2 * KV_HEADS) + heads) * HEAD_DIM + dims
-    first, second = tl.load(source, present, 0.0).to(tl.float32), tl.load(source + HALF, present, 0.0).to(tl.float32)
-    angles = rotary + tl.load(positions + row).to(tl.int64) * HEAD_DIM + dims
-    cos, sin = tl.load(angles, dims < HALF, 0.0), tl.load(angles + HALF, dims < HALF, 0.0)
-    low = tl.where(is_value, first, first * cos - second * sin)
-    high = tl.where(is_value, second, second * cos + first * sin)
+    source = qkv + (row * (QUERY_HEADS + 2 * KV_HEADS) + heads) * HEAD_DIM
+    first = tl.load(source + lower, present, 0.0).to(tl.float32)
+    second = tl.load(source + upper, present, 0.0).to(tl.float32)
+    x, y = first, second
+    if query_norm is not None:
+        factors = tl.rsqrt(tl.sum(x * x + y * y, 1) / HEAD_DIM + epsilon)[:, None]
+        x *= factors * head_weights(query_norm, key_norm, is_query, lower, pairs < HEAD_DIM // 2)
+        y *= factors * head_weights(query_norm, key_norm, is_query, upper, pairs < HEAD_DIM // 2)
+    angles = rotary + tl.load(positions + row).to(tl.int64) * (2 * TURNED) + pairs
+    cos, sin = tl.load(angles, pairs < TURNED, 1.0), tl.load(angles + TURNED, pairs < TURNED, 0.0)
+    low, high = tl.where(is_value, first, x * cos - y * sin), tl.where(is_value, second, y * cos + x * sin)
 
-    query = queries + (row * QUERY_HEADS + heads) * HEAD_DIM + dims
-    tl.store(query, low, present & is_query)
-    tl.store(query + HALF, high, present & is_query)
+    query = queries + (row * QUERY_HEADS + heads) * HEAD_DIM
+    tl.store(query + lower, low, present & is_query)
+    tl.store(query + upper, high, present & is_query)
 
     slot, kv_head = tl.load(slots + row), (heads - QUERY_HEADS) % KV_HEADS
     key = key_offsets(kv_head, slot // BLOCK_SIZE, slot % BLOCK_SIZE, pool_blocks, BLOCK_SIZE, HEAD_DIM)
-    cached = pages + key + is_value.to(tl.int32) * (BLOCK_SIZE * HEAD_DIM) + dims
-    tl.store(cached, low, present & ~is_query)
-    tl.store(cached + HALF, high, present & ~is_query)
+    cached = pages + key + is_value.to(tl.int32) * (BLOCK_SIZE * HEAD_DIM)
+    if slot >= 0:  # a conversion to fp8 saturates
+        tl.store(cached + lower, low.to(pages.dtype.element_ty), present & ~is_query)
+        tl.store(cached + upper, high.to(pages.dtype.element_ty), present & ~is_query)
 
 
-def gather(pool: Tensor, blocks: Tensor) -> Tensor:
-    staged = pool.new_empty(*pool.shape[:2], len(blocks), *pool.shape[3:])
-    _copy(pool, blocks, staged, into_pool=False)
-    return torch.empty(staged.shape, dtype=pool.dtype, pin_memory=pool.is_cuda).copy_(staged)
+@triton.jit
+def head_weights(query: tl.tensor, key: tl.tensor, is_query: tl.tensor, dims: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    return tl.where(is_query, tl.load(query + dims, mask, 0.0), tl.load(key + dims, mask, 0.0))
 
 
-def scatter(pool: Tensor, blocks: Tensor, pages: Tensor) -> None:
-    _copy(pool, blocks, pages.to(pool.device).contiguous(), into_pool=True)
-
-
-def _copy(pool: Tensor, blocks: Tensor, staged: Tensor, into_pool: bool) -> None:
+def copy_blocks(pool: Tensor, blocks: Tensor, staged: Tensor, into_pool: bool) -> None:
+    """Between `pool[:, :, blocks]` and `staged`, which is contiguous."""
     layers, kv_heads, pool_blocks = pool.shape[:3]
     copy_kernel[len(blocks), layers * kv_heads](
-        pool, blocks.to(pool.device).contiguous(), staged, pool_blocks, into_pool, pool.stride(2), COPY_CHUNK
+        pool, blocks, staged, pool_blocks, into_pool, pool.stride(2), COPY_CHUNK
     )
 
 

@@ -7,9 +7,14 @@ import pytest
 import torch
 
 from splitserve.kernels.batch import BatchBuffers, Span
-from splitserve.kernels.interface import Matrix
+from splitserve.kernels.interface import HeadNorms, Matrix
 from splitserve.kernels.reference import ReferenceBackend
 from support.gpu import DEVICE, DTYPES, ON_GPU, TRITON_MARKS, gpu_backend
+
+pytest.importorskip("triton")
+from splitserve.kernels.gpu.activations import Norm
+from splitserve.kernels.gpu.products import streaming_shapes, with_triton
+from support.gpu_drivers import even_products
 
 pytestmark = TRITON_MARKS
 reference = ReferenceBackend(torch.float32)
@@ -35,7 +40,7 @@ def assert_close(backend, actual, expected):
 class Paged:
     """A batch of (start, rows) spans over shuffled blocks. Slots before each start are random, and the rest NaN."""
 
-    def __init__(self, backend, extents, kv_heads, head_dim, block_size):
+    def __init__(self, backend, extents, kv_heads, head_dim, block_size, window=None):
         needs = [-(-(start + rows) // block_size) for start, rows in extents]
         free = torch.randperm(sum(needs) + 2).tolist()
         self.pages = torch.full((kv_heads, len(free), 2, block_size, head_dim), torch.nan, dtype=backend.dtype)
@@ -44,7 +49,8 @@ class Paged:
             blocks = array("i", [free.pop() for _ in range(need)])
             spans.append(Span([0] * rows, start, blocks, outputs=min(rows, 2)))
             for first, block in zip(range(0, start, block_size), blocks, strict=False):
-                self.pages[:, block, :, : start - first].normal_()
+                if window is None or first + block_size > start + 1 - window:
+                    self.pages[:, block, :, : start - first].normal_()
         self.rows = sum(rows for _, rows in extents)
         self.host_batch, self.batch = (
             BatchBuffers(self.rows, sum(needs), block_size, backend.tile_rows, device).fill(spans)
@@ -52,22 +58,27 @@ class Paged:
         )
 
 
-def check_rotary_and_attention(backend, extents, kv_heads, group, head_dim, block_size, sharpness=1):
-    paged = Paged(backend, extents, kv_heads, head_dim, block_size)
+def check_rotary_and_attention(
+    backend, extents, kv_heads, group, head_dim, block_size, sharpness=1, window=None, width=None, normed=False
+):
+    paged = Paged(backend, extents, kv_heads, head_dim, block_size, window)
     host, batch, scale = paged.host_batch, paged.batch, sharpness * head_dim**-0.5
     qkv = torch.randn(paged.rows, (group + 2) * kv_heads * head_dim).to(backend.dtype)
-    angles = 7 * torch.rand(max(map(sum, extents)), head_dim // 2)
+    angles = 7 * torch.rand(max(map(sum, extents)), (width or head_dim) // 2)
     rotary = torch.cat([angles.cos(), angles.sin()], dim=1)
+    weights = 0.5 + torch.rand(2, head_dim)
+    host_norms, norms = (HeadNorms(*both, 0.1) if normed else None for both in (weights, *on_device(weights)))
 
     *inputs, pages = on_device(qkv, rotary, paged.pages)
-    queries = backend.rotate_and_cache(*inputs, pages, batch)
-    assert_close(backend, queries, reference.rotate_and_cache(qkv, rotary, paged.pages, host))
+    queries = backend.rotate_and_cache(*inputs, pages, batch, norms)
+    assert_close(backend, queries, reference.rotate_and_cache(qkv, rotary, paged.pages, host, host_norms))
     assert_close(backend, pages, paged.pages)
 
-    expected = reference.attend(queries.cpu(), pages.cpu(), host.tiles, host.blocks, scale)
+    expected = reference.attend(queries.cpu(), pages.cpu(), host.tiles, host.blocks, scale, window)
     assert expected.isfinite().all()
-    assert_close(backend, backend.attend(queries, pages, batch.tiles, batch.blocks, scale), expected)
-    outputs = backend.attend(backend.select(queries, batch.output_rows), pages, batch.output_tiles, batch.blocks, scale)
+    assert_close(backend, backend.attend(queries, pages, batch.tiles, batch.blocks, scale, window), expected)
+    selected = backend.select(queries, batch.output_rows)
+    outputs = backend.attend(selected, pages, batch.output_tiles, batch.blocks, scale, window)
     assert_close(backend, outputs, expected[host.output_rows])
 
 
@@ -88,6 +99,61 @@ ATTENTION_CASES = {
 @pytest.mark.parametrize("case", ATTENTION_CASES)
 def test_rotary_and_attention(backend, case):
     check_rotary_and_attention(backend, *ATTENTION_CASES[case])
+
+
+@pytest.mark.parametrize("reproducible", [False, True])
+@pytest.mark.parametrize(
+    ("extents", "window"),
+    [([(700, 1), (3, 1)], 300), ([(0, 70), (90, 1), (79, 6)], 16), ([(5, 3)], 1), ([(600, 2)], None)],
+    ids=str,
+)
+def test_windows(extents, window, reproducible):
+    torch.manual_seed(0)
+    backend = gpu_backend(torch.float16, reproducible=reproducible)
+    check_rotary_and_attention(backend, extents, 1, 2, 32, 16, window=window)
+
+
+@pytest.mark.parametrize(("width", "normed"), [(80, True), (20, False), (48, True)])
+def test_head_norms_and_partial_rotary(backend, width, normed):
+    check_rotary_and_attention(backend, [(9, 3)], 2, 7, 80, 16, width=width, normed=normed)
+
+
+@pytest.mark.parametrize("window", [None, 150])
+@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
+@even_products()
+def test_reproducible_attention_gives_a_token_equal_bits_in_a_prompt_and_alone(dtype, window):
+    """The first span crosses from one split to the next, and the second lies in the last, which has no end."""
+    torch.manual_seed(0)
+    backend = gpu_backend(dtype, reproducible=True)
+    card = backend.driver.card
+    extents = [(2 * card.split_keys - 30, 70), (card.most_splits * card.split_keys + 60, 30)]
+    paged = Paged(backend, extents, 1, 32, 16)
+    queries, pages = on_device(torch.randn(100, 128).to(dtype), torch.randn(paged.pages.shape).to(dtype))
+    tiles, blocks = paged.batch.tiles, paged.batch.blocks
+    # A large batch walks its splits in one program, and a lone token has a program for each.
+    crowd = torch.cat([tiles, tiles.new_zeros(3 * card.processors, 4)])
+    together = backend.attend(queries, pages, crowd, blocks, 0.2, window)
+    for row in (0, 29, 30, 69, 70, 99):
+        tile = torch.tensor([[0, 1, paged.host_batch.positions[row], tiles[-1 if row >= 70 else 0, 3]]]).to(tiles)
+        assert torch.equal(backend.attend(queries[row : row + 1], pages, tile, blocks, 0.2, window)[0], together[row])
+
+
+def test_fp8_pages():
+    if ON_GPU and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("the card has no fp8")
+    torch.manual_seed(0)
+    backend = gpu_backend(torch.float16, kv_dtype=torch.float8_e4m3fn)
+    paged, pool = Paged(backend, [(0, 20), (0, 1)], 1, 32, 16), backend.new_pool(1, 1, 5, 16, 32)
+    # Values that fp8 holds exactly, and no rotation: the interpreter rounds to fp8 wrongly.
+    qkv, rotary = torch.randn(21, 128).to(pool.dtype).half(), torch.tensor([[1.0] * 16 + [0.0] * 16] * 20)
+    host, batch = paged.host_batch, paged.batch
+    queries = reference.rotate_and_cache(qkv, rotary, paged.pages, host)
+    backend.rotate_and_cache(*on_device(qkv, rotary), pool[0], batch)
+    blocks = torch.arange(5)
+    moved = backend.new_pool(1, 1, 5, 16, 32)
+    backend.scatter(moved, blocks, backend.gather(pool, blocks))
+    actual = backend.attend(*on_device(queries.half()), moved[0], batch.tiles, batch.blocks, 0.2)
+    assert_close(backend, actual, reference.attend(queries, paged.pages, host.tiles, host.blocks, 0.2))
 
 
 @pytest.mark.parametrize("seed", range(40 if ON_GPU else 4))
@@ -161,6 +227,41 @@ def test_linear(backend, rows, biased, gated, with_residual):
         return ops.linear(x.to(ops.device), matrix, residual.to(ops.device, copy=True) if with_residual else None)
 
     assert_close(backend, run(backend), run(reference))
+
+
+@pytest.mark.parametrize("gated", [False, True])
+def test_streaming_products_with_everything_fused(backend, gated):
+    x, residual = (3 * torch.randn(5, 272)).to(backend.dtype), torch.randn(5, 70).to(backend.dtype)
+    weight, bias, scales = (torch.randn(70 << gated, 272) / 30).to(x.dtype), torch.randn(70 << gated), torch.rand(272)
+    expected = reference.linear(reference.norm(x, scales, 2), Matrix(weight, 70, gated, bias), residual)
+    for shape in streaming_shapes(backend.dtype, gated):
+        hidden, scale, packed, offsets, sums = on_device(x, scales, weight, bias, residual)
+        actual = with_triton(Norm(hidden, scale, 2.0), Matrix(packed, 70, gated, offsets), sums, x.dtype, shape)
+        assert_close(backend, actual, expected)
+
+
+@pytest.mark.parametrize("gated", [False, True])
+@even_products()
+def test_reproducible_products_give_a_row_equal_bits_in_any_batch(backend, gated):
+    ops = gpu_backend(backend.dtype, reproducible=True)
+    x, weight = torch.randn(150, 80).to(ops.dtype), (torch.randn(70 << gated, 80) / 14).to(ops.dtype)
+    matrix = Matrix(ops.pack(weight), 70, gated)
+    whole = ops.linear(*on_device(x), matrix)
+    assert_close(ops, whole, reference.linear(x, Matrix(weight, 70, gated)))
+    for rows in (slice(149, 150), slice(3, 40), slice(0, 0)):
+        assert torch.equal(ops.linear(*on_device(x[rows]), matrix), whole[rows])
+
+
+def test_a_norm_that_is_kept_is_computed_before_its_source_changes():
+    backend, hidden, scales, weight = gpu_backend(), torch.randn(2, 16), torch.rand(16), torch.randn(16, 16)
+
+    def forward(ops):
+        stream, matrix = hidden.to(ops.device, copy=True), Matrix(ops.pack(weight), 16)
+        normed = ops.norm(stream, scales.to(ops.device), 1e-5)
+        stream = ops.linear(ops.linear(normed, matrix), matrix, stream)
+        return ops.linear(normed, matrix, stream)
+
+    assert_close(backend, backend.run(forward, backend), forward(reference))
 
 
 @pytest.mark.parametrize("tokens", [[], [1002, 0, 7, 7]])

@@ -12,19 +12,22 @@ from splitserve.engine.warm_up import warm_up
 from splitserve.kernels.reference import ReferenceBackend
 from support.checkpoints import write_tiny_llama
 from support.engines import Engines
-from support.gpu import DTYPES, TRITON_MARKS, all_kernels, gpu_backend
+from support.gpu import DTYPES, ON_GPU, TRITON_MARKS, all_kernels, gpu_backend
 
 pytest.importorskip("triton")
+from support.gpu_drivers import Capturing, even_products
+
 pytestmark = TRITON_MARKS
-SETTINGS = dict(kv_cache_memory="4MiB", max_num_batched_tokens=96)
+SETTINGS = dict(kv_cache_memory="4MiB", max_num_batched_tokens=24)
+SHAPE = dict(vocab_size=100, hidden_size=32, intermediate_size=48, num_attention_heads=2, num_key_value_heads=1)
 
 
 def prompt(length):
-    return random.Random(length).choices(range(3, 1000), k=length)
+    return random.Random(length).choices(range(3, 100), k=length)
 
 
 REQUESTS = [
-    Request("greedy", prompt(150), 3, Sampling(temperature=0), logprobs=2),
+    Request("greedy", prompt(50), 3, Sampling(temperature=0), logprobs=2),
     Request("filtered", prompt(37), 4, Sampling(top_k=40, top_p=0.8, seed=1), logprobs=0),
     Request("masked", prompt(1), 3, Sampling(min_p=0.05, presence_penalty=1, seed=2), 3, [2], logprobs=0),
 ]
@@ -32,8 +35,8 @@ REQUESTS = [
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    """The interpreter's time grows with the vocabulary."""
-    return write_tiny_llama(tmp_path_factory.mktemp("small-vocabulary"), vocab_size=1000, attention_bias=True)
+    """The interpreter's time grows with every width."""
+    return write_tiny_llama(tmp_path_factory.mktemp("small-vocabulary"), attention_bias=True, **SHAPE)
 
 
 def run_on_reference(model, *requests):
@@ -56,23 +59,56 @@ def launches(monkeypatch):
     return seen
 
 
-@pytest.mark.parametrize("split", [False, True], ids=["mixed", "split"])
-def test_replies_match_the_reference_and_need_only_warm_kernels(model, launches, split):
-    with Engines(model, split, gpu_backend, timeout=120, **SETTINGS) as engines:
+def capturing(shelf=None, **options):
+    """Neighbours on a real GPU would need a process each."""
+    return lambda: gpu_backend(driver=None if ON_GPU else Capturing(shelf), **options)
+
+
+@pytest.mark.parametrize("mode", ["mixed", "handles"])
+def test_replies_match_the_reference_and_need_only_warm_kernels(model, launches, mode):
+    split, shelf = mode != "mixed", {}
+    if split and ON_GPU:
+        pytest.skip("a process cannot open its own handles; scripts/gpu_check.py covers this")
+    with Engines(model, split, capturing(shelf), timeout=120, **SETTINGS) as engines:
         warm_up(engines.decode)
         warm = set(launches)
         launches.clear()
         results = engines.run(*REQUESTS)
         engines.wait_clean()
+        driver = engines.decode.runner._backend.driver
+        assert ON_GPU or (driver.replays > 2 and driver.opened == split and engines.decode.receiver.failures == 0)
     assert launches <= warm
     # Blocks are copied only by a transfer.
-    assert set(all_kernels()) - {name for name, *_ in launches} == (set() if split else {"copy_kernel"})
+    assert ON_GPU or set(all_kernels()) - {name for name, *_ in launches} == (set() if split else {"copy_kernel"})
 
     for result, expected in zip(results, run_on_reference(model, *REQUESTS), strict=True):
         assert (result.tokens, result.finish) == (expected.tokens, "length")
         for ours, theirs in zip(result.logprobs, expected.logprobs, strict=True):
             assert ours.top_ids == theirs.top_ids
             assert [ours.value, *ours.top_values] == pytest.approx([theirs.value, *theirs.top_values], abs=1e-4)
+
+
+@pytest.mark.skipif(ON_GPU, reason="scripts/gpu_check.py covers this")
+@even_products()
+def test_reproducible_replies_have_equal_bits_split_in_a_crowd_and_resumed(model):
+    backend = partial(gpu_backend, torch.float16, reproducible=True)
+    request, settings = REQUESTS[1], SETTINGS | dict(prefix_caching=False, timeout=120)
+    with Engines(model, True, backend, **settings) as engines:
+        crowded, _ = engines.run(request, REQUESTS[2])
+        assert engines.decode.receiver.bytes_received
+        engines.source = None
+        assert engines.run(request) == [crowded]
+        (resumed,) = engines.finish([engines.submit(request, crowded.tokens[:3])])
+    assert (resumed.tokens, resumed.logprobs) == (crowded.tokens, crowded.logprobs[3:])
+
+
+def test_fp8_blocks_return_from_host_memory(model):
+    backend = partial(gpu_backend, torch.float16, kv_dtype=torch.float8_e4m3fn)
+    settings = SETTINGS | dict(kv_offload_memory="1MiB")
+    first, second = (Request("", prompt(length), 1, Sampling(temperature=0)) for length in (17, 18))
+    with Engines(model, backend=backend, blocks=2, max_model_len=32, **settings) as engines:
+        cold, _, warm = (engines.run(request)[0] for request in (first, second, first))
+        assert cold == warm and engines.decode.tokens_computed == 17 + 18 + 1
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

@@ -16,11 +16,12 @@ DTYPES = [torch.float32, torch.float16, *([torch.bfloat16] if ON_GPU else [])]
 TRITON_MARKS = [pytest.mark.triton, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 
 
-def gpu_backend(dtype=torch.float32):
+def gpu_backend(dtype=torch.float32, driver=None, **options):
     pytest.importorskip("triton")
     from splitserve.kernels.gpu.backend import GpuBackend
+    from splitserve.kernels.gpu.driver import CudaDriver, Driver
 
-    return GpuBackend(dtype, DEVICE)
+    return GpuBackend(dtype, driver or (CudaDriver(DEVICE) if ON_GPU else Driver()), **options)
 
 
 def all_kernels():

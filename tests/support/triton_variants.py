@@ -1,6 +1,6 @@
 """Runs a real model's shapes through the GPU back end with no GPU, compiling each launch instead of running it.
 
-    python -m support.triton_variants CAPABILITY MODEL:DTYPE ...
+    python -m support.triton_variants CAPABILITY MODEL:DTYPE[:reproducible][:fp8] ...
 
 prints a JSON `Variant` a line. It needs a process of its own, in which Triton is not interpreting. Tensors are on
 torch's meta device, so they take no memory, and one left on the host by mistake is noticed.
@@ -20,9 +20,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from splitserve.kernels.batch import BatchBuffers, Span
-from splitserve.kernels.gpu.attention import Card
 from splitserve.kernels.gpu.backend import GpuBackend
-from splitserve.kernels.interface import Draws, Matrix
+from splitserve.kernels.gpu.driver import Card, Driver
+from splitserve.kernels.interface import Draws, HeadNorms, Matrix
 
 META = torch.device("meta")
 BLOCK_SIZE = 16
@@ -35,18 +35,18 @@ class Model(msgspec.Struct):
     kv_heads: int
     head_dim: int
     vocabulary: int
+    window: int | None = None  # with head norms and partial rotary
 
 
 MODELS = {
     "Llama-3.2-1B": Model(2048, 8192, 32, 8, 64, 128256),
     "Llama-3.1-8B": Model(4096, 14336, 32, 8, 128, 128256),
-    "heads-of-256": Model(2048, 8192, 8, 4, 256, 128256),
+    "heads-of-256": Model(2048, 8192, 8, 4, 256, 128256, 1024),
 }
 
 
 class Variant(msgspec.Struct):
-    model: str
-    dtype: str
+    job: str
     kernel: str
     live: bool  # first launched after the warm-up
     shared_bytes: int
@@ -56,32 +56,49 @@ class Variant(msgspec.Struct):
     async_copies: bool
 
 
-class Driver:
+class Imagined(Driver):
+    device = META
+
+    def __init__(self):
+        self.card = Card("imagined", 132, triton.runtime.driver.active.get_current_target().arch // 10, 80 << 30)
+
+
+class Caller:
     """Calls the back end as the engine does."""
 
-    def __init__(self, model, dtype):
-        self.model, self.ops = model, GpuBackend(dtype, META)
-        self.ops.card = Card("imagined", 132, triton.runtime.driver.active.get_current_target().arch // 10)
+    def __init__(self, model, dtype, options):
+        kv_dtype = torch.float8_e4m3fn if "fp8" in options else dtype
+        self.model, self.ops = model, GpuBackend(dtype, Imagined(), kv_dtype, "reproducible" in options)
         self.pool = self.ops.new_pool(2, model.kv_heads, 100_000, BLOCK_SIZE, model.head_dim)
         self.buffers = BatchBuffers(4099, 2**16, BLOCK_SIZE, self.ops.tile_rows, META)
 
     def matrix(self, outputs, inputs, gated=False):
         return Matrix(torch.empty(outputs * (1 + gated), inputs, dtype=self.ops.dtype, device=META), outputs, gated)
 
-    def forward(self, *extents):
+    def run(self, *extents):
         """Each extent is (start, rows, outputs)."""
-        model, ops, table = self.model, self.ops, array("i", range(200))
-        batch = self.buffers.fill([Span([0] * rows, start, table, outputs) for start, rows, outputs in extents])
-        weight, rotary = torch.empty(model.hidden, device=META), torch.empty(4096, model.head_dim, device=META)
-        head = self.matrix(model.vocabulary, model.hidden)
-        hidden = ops.norm(ops.embed(batch.tokens, head), weight, 1e-5)
-        qkv = ops.linear(hidden, self.matrix((model.heads + 2 * model.kv_heads) * model.head_dim, model.hidden))
-        queries = ops.rotate_and_cache(qkv, rotary, self.pool[1], batch)
-        ops.attend(queries, self.pool[0], batch.tiles, batch.blocks, 0.1)
-        ops.attend(ops.select(queries, batch.output_rows), self.pool[1], batch.output_tiles, batch.blocks, 0.1)
-        hidden = ops.norm(ops.select(hidden, batch.output_rows), weight, 1e-5)
-        inner = ops.linear(hidden, self.matrix(model.inner, model.hidden, gated=True))
-        return ops.logits(ops.linear(inner, self.matrix(model.hidden, model.inner), hidden), head)
+        spans = [Span([0] * rows, start, array("i", range(200)), outputs) for start, rows, outputs in extents]
+        return self.ops.run(self.forward, self.buffers.fill(spans))
+
+    def forward(self, batch):
+        model, ops, window = self.model, self.ops, self.model.window
+        weight, head = torch.empty(model.hidden, device=META), self.matrix(model.vocabulary, model.hidden)
+        rotary = torch.empty(4096, model.head_dim // (4 if window else 1), device=META)
+        hidden, width = ops.embed(batch.tokens, head), model.heads * model.head_dim
+        qkv_matrix = self.matrix(width + 2 * model.kv_heads * model.head_dim, model.hidden)
+        qkv = ops.linear(ops.norm(hidden, weight, 1e-5), qkv_matrix)
+        queries = ops.rotate_and_cache(qkv, rotary, self.pool[1], batch, window and HeadNorms(weight, weight, 1e-6))
+        attended = ops.attend(queries, self.pool[0], batch.tiles, batch.blocks, 0.1, window)
+        self.rest_of_layer(attended, hidden, weight)
+        queries, hidden = ops.select(queries, batch.output_rows), ops.select(hidden, batch.output_rows)
+        attended = ops.attend(queries, self.pool[1], batch.output_tiles, batch.blocks, 0.1, window)
+        return ops.logits(ops.norm(self.rest_of_layer(attended, hidden, weight), weight, 1e-5), head)
+
+    def rest_of_layer(self, attended, hidden, weight):
+        model, ops = self.model, self.ops
+        hidden = ops.linear(attended, self.matrix(model.hidden, attended.shape[1]), hidden)
+        inner = ops.linear(ops.norm(hidden, weight, 1e-5), self.matrix(model.inner, model.hidden, gated=True))
+        return ops.linear(inner, self.matrix(model.hidden, model.inner), hidden)
 
     def choose(self, logits, top, skew=0):
         """Samples and scores, with settings that start `skew` elements into their buffers."""
@@ -95,18 +112,24 @@ class Driver:
         self.ops.score(logits, column(torch.int64), top)
 
     def warm_up(self):
-        self.forward((0, 2, 0))
-        self.choose(self.forward((0, 1, 1)), top=1)
+        self.ops.prepare(self.forward, self.buffers, 4099, 256)
+        self.choose(self.run((0, 1, 1)), top=1)
+        self.move(range(1), 1)
+
+    def move(self, layers, count):
+        layers, blocks = self.pool[layers.start : layers.stop], torch.arange(count + 1)[1:]
+        self.ops.import_pages(layers, blocks, *self.ops.export_pages(layers, blocks, False).wait(), False)
 
     def serve(self):
         for streams in (1, 2, 3, 16, 17, 256):
-            self.choose(self.forward(*[(1000, 1, 1)] * streams)[streams // 3 :], top=streams % 21, skew=streams)
+            self.choose(self.run(*[(1000, 1, 1)] * streams)[streams // 3 :], top=streams % 21, skew=streams)
         for rows in (2, 5, 16, 63, 3000):
-            self.forward((0, rows, 0))
-            self.forward((16, rows, rows), (7, 1, 1))
+            self.run((0, rows, 0))
+            self.run((16, rows, min(rows, 100)), (7, 1, 1))
+        for outputs in (1, 3, 200):
+            self.run((0, 3000, outputs))
         for count in (1, 2, 16):
-            blocks = torch.arange(count + 1)[1:]
-            self.ops.scatter(self.pool, blocks, self.ops.gather(self.pool, blocks))
+            self.move(range(count % 2, 2), count)
 
 
 def describe(compiled, **identity):
@@ -127,7 +150,8 @@ def describe(compiled, **identity):
     )
 
 
-def variants(model, dtype):
+def variants(job):
+    model, dtype, *flags = job.split(":")
     launched, run = {}, triton.JITFunction.run
 
     def compile_only(kernel, *arguments, grid, warmup, **options):
@@ -136,17 +160,12 @@ def variants(model, dtype):
         compiled = run(kernel, *arguments, grid=grid, warmup=True, **options)
         launched[id(compiled)] = compiled
 
-    # Meta tensors have no contents to copy to the host.
-    with mock.patch.object(triton.JITFunction, "run", compile_only), mock.patch.object(torch.Tensor, "copy_", keep):
-        driver = Driver(MODELS[model], getattr(torch, dtype))
-        driver.warm_up()
+    with mock.patch.object(triton.JITFunction, "run", compile_only):
+        caller = Caller(MODELS[model], getattr(torch, dtype), flags)
+        caller.warm_up()
         warm = set(launched)
-        driver.serve()
-    return [describe(compiled, model=model, dtype=dtype, live=key not in warm) for key, compiled in launched.items()]
-
-
-def keep(target, source):
-    return target
+        caller.serve()
+    return [describe(compiled, job=job, live=key not in warm) for key, compiled in launched.items()]
 
 
 def main(capability, *jobs):
@@ -155,7 +174,7 @@ def main(capability, *jobs):
         SimpleNamespace(get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda _: 0)
     )
     for job in jobs:
-        for variant in variants(*job.split(":")):
+        for variant in variants(job):
             print(msgspec.json.encode(variant).decode())
 
 
