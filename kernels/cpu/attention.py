@@ -1,13 +1,9 @@
-"""Rotary embedding with the cache write, and paged attention. A column of either is a KV head.
-
-A block holds a page of keys, [dim / pair, BLOCK, pair], then one of values, [dim / LANES, BLOCK / pair, LANES, pair]:
-each is the right operand of a register tile as it lies.
-"""
+"""Paged attention by online softmax. A column is a KV head, and a row of the step is one of the batch's tiles."""
 
 import math
 from typing import NamedTuple
 
-from .language import LANES, Floats, Ints, Operands, Pointer, Stored, inline, pointer_like, table_of
+from .language import LANES, Ints, Operands, Pointer, Stored, inline, pointer_like, table_of
 from .task import Task
 from .tile import BLOCK, ROWS, SPAN, VECTORS, multiply_keys, multiply_values, pair_of
 from .vectors import (
@@ -21,73 +17,17 @@ from .vectors import (
     lane_sum,
     lanes,
     load,
-    load_first,
     maximum,
-    prefetch,
     splat,
     store,
     where,
 )
 
+ROW, TOKENS, POSITION, TABLE = range(4)  # the fields of a tile
 SPAN_PAGES = SPAN // BLOCK  # softmax advances over fixed spans of positions, whichever rows share a task
 HEADROOM = 8.0  # weights may reach 2**this before a row's peak is raised, which makes rescaling rare
-
-
-class Rotate(NamedTuple):
-    qkv: Floats
-    rotary: Floats
-    positions: Ints
-    slots: Ints
-    pages: Stored
-    queries: Operands
-    head_stride: int
-    kv_heads: int
-    group: int  # query heads for each KV head
-    dim: int
-
-
-def rotate(arguments: Pointer, task: Task) -> None:
-    op = arguments[0]
-    dim, pair, heads = op.dim, pair_of(op.pages), op.kv_heads * op.group
-    pages = op.pages + task.column * op.head_stride
-    turned, rounded = task.scratch, pointer_like(task.scratch + dim + LANES, pages)
-    for row in range(task.first, task.stop):
-        if row == task.first or op.slots[row] != op.slots[row - 1] + 1 or op.slots[row] % BLOCK == 0:
-            for i in range(0, BLOCK * dim, LANES * pair):
-                prefetch(pages + op.slots[row] // BLOCK * 2 * BLOCK * dim + i)
-    for row in range(task.first, task.stop):
-        qkv, angles = op.qkv + row * (heads + 2 * op.kv_heads) * dim, op.rotary + op.positions[row] * dim
-        for head in range(task.column * op.group, (task.column + 1) * op.group):
-            _turn(turned, qkv + head * dim, angles, dim // 2)
-            _convert(op.queries + (row * heads + head) * dim, turned, dim)
-
-        keys, slot = pages + op.slots[row] // BLOCK * 2 * BLOCK * dim, op.slots[row] % BLOCK
-        _turn(turned, qkv + (heads + task.column) * dim, angles, dim // 2)
-        _convert(rounded, turned, dim)
-        for i in range(0, dim, pair):
-            copy(keys + i * BLOCK + slot * pair, rounded + i, pair)
-
-        values = keys + BLOCK * dim + slot // pair * pair * LANES + slot % pair
-        _convert(rounded, qkv + (heads + op.kv_heads + task.column) * dim, dim)
-        for i in range(0, dim, LANES):
-            for lane in range(LANES):
-                values[i * BLOCK + lane * pair] = rounded[i + lane]
-
-
-@inline
-def _turn(out: Pointer, head: Pointer, angles: Pointer, half: int) -> None:
-    # A half may end inside a vector. The second loop overwrites what the first wrote past its end.
-    for side in range(2):
-        for i in range(0, half, LANES):
-            first, second = load_first(head + i, half - i, 0.0), load_first(head + half + i, half - i, 0.0)
-            cos, sin = load_first(angles + i, half - i, 0.0), load_first(angles + half + i, half - i, 0.0)
-            store(out + side * half + i, second * cos + first * sin if side else first * cos - second * sin)
-
-
-@inline
-def _convert(destination: Pointer, source: Pointer, count: int) -> None:
-    for i in range(0, count, LANES):
-        store(destination + i, load(source + i))
+NO_PEAK = -1e30  # finite, so that a span which a row sees nothing of weighs zero, not NaN
+SIBLINGS, SIBLING_ROWS = 4, 2 * ROWS  # how many small tiles read a shared prefix together, and what is small
 
 
 class Attend(NamedTuple):
@@ -101,11 +41,13 @@ class Attend(NamedTuple):
     group: int
     dim: int
     scale: float
+    window: int  # or 0
 
 
 class Workspace(NamedTuple):
-    """A task's scratch memory. Its rows are the tile's tokens times the group's heads."""
+    """A task's scratch memory. Its rows are its tiles' tokens times the group's heads."""
 
+    rows: int
     keys: Pointer  # [2 * SPAN_PAGES] addresses: this span's pages, then those to prefetch
     values: Pointer
     scores: Pointer  # [ROWS, SPAN]
@@ -125,6 +67,7 @@ def _workspace(op: Attend, scratch: Pointer, rows: int) -> Workspace:
     queries = last_values + BLOCK * op.dim
     totals = queries + 2 * rows * op.dim
     return Workspace(
+        rows,
         keys,
         keys + 2 * SPAN_PAGES,
         scores,
@@ -138,52 +81,130 @@ def _workspace(op: Attend, scratch: Pointer, rows: int) -> Workspace:
     )
 
 
-def attend(arguments: Pointer, task: Task) -> None:
-    """A row of the task is one of the batch's tiles."""
-    op = arguments[0]
-    tile, dim = op.tiles + 4 * task.first, op.dim
-    tokens, position, width = tile[1], tile[2], op.kv_heads * op.group * dim
-    rows, corner = tokens * op.group, tile[0] * width + task.column * op.group * dim
-    space, passes = _workspace(op, task.scratch, rows), (rows + ROWS - 1) // ROWS
-    for token in range(tokens):
-        for head in range(op.group):
-            row = token * op.group + head
-            for i in range(0, dim, LANES):
-                copy(
-                    space.queries + i * rows + row * LANES, op.queries + corner + token * width + head * dim + i, LANES
-                )
-                store(space.sums + row * dim + i, 0.0)
-            store(space.totals + row * LANES, 0.0)
-            space.peaks[row], space.lengths[row] = -math.inf, position + token + 1
+class Pages(NamedTuple):
+    """The pages of a tile's sequence, from one on."""
 
-    for start in range(0, position + tokens, SPAN):
-        _find_pages(op, task, space, start // BLOCK)
-        high = 0
-        for index in range(passes):
-            low, high = high, rows * (index + 1) // passes
-            _attend_span(op, space, rows, low, high, start, index == 0)
-
-    for token in range(tokens):
-        for head in range(op.group):
-            row = token * op.group + head
-            share = 1 / lane_sum(load(space.totals + row * LANES))
-            for i in range(0, dim, LANES):
-                store(op.out + corner + token * width + head * dim + i, load(space.sums + row * dim + i) * share)
+    head: Pointer
+    blocks: Pointer
+    length: int  # in positions
+    skipped: int  # the positions before the tile's window
 
 
 @inline
-def _find_pages(op: Attend, task: Task, space: Workspace, first: int) -> None:
-    """Past the sequence's end come the next task's pages: worth prefetching, and masked where they are multiplied."""
-    tile, next_tile, size = op.tiles + 4 * task.first, op.tiles + 4 * task.next_first, BLOCK * op.dim
-    length = tile[2] + tile[1]
-    count, next_last = (length + BLOCK - 1) // BLOCK - first, (next_tile[2] + next_tile[1] - 1) // BLOCK
+def _pages(op: Attend, tile: int, head: int, start: int) -> Pages:
+    fields = op.tiles + 4 * tile
+    blocks, length = op.blocks + fields[TABLE] + start // BLOCK, fields[POSITION] + fields[TOKENS] - start
+    return Pages(op.pages + head * op.head_stride, blocks, length, _before_window(op, fields[POSITION] + 1))
+
+
+@inline
+def _before_window(op: Attend, length: int) -> int:
+    return max(0, length - op.window) if op.window else 0
+
+
+def attend(arguments: Pointer, task: Task) -> None:
+    """Siblings, neighbouring tiles that share a prefix, are all done by the task of the first."""
+    op = arguments[0]
+    first, stop, head = task.first, task.stop, task.column
+    if _joins_previous(op, first):
+        return
+    shared, rows = _shared_length(op, first, first), op.tiles[4 * first + TOKENS] * op.group
+    while stop < task.rows and _joins_previous(op, stop):
+        shared, rows = min(shared, _shared_length(op, first, stop)), rows + op.tiles[4 * stop + TOKENS] * op.group
+        stop += 1
+    space = _workspace(op, task.scratch, rows)
+    _begin(op, space, first, stop, head)
+
+    # The first turn takes every row over the shared spans. Each later one takes a tile's rows over the rest.
+    start, low, high = 0, 0, rows
+    for turn in range(first - 1, stop):
+        pages, following = _pages(op, max(turn, first), head, start), _pages(op, task.next_first, task.next_column, 0)
+        if turn + 1 < stop:
+            following = _pages(op, turn + 1, head, shared)
+        if turn >= first:
+            high = low + op.tiles[4 * turn + TOKENS] * op.group
+        passes = (high - low + ROWS - 1) // ROWS
+        for offset in range(pages.skipped // SPAN * SPAN, pages.length if turn >= first else shared, SPAN):
+            _find_pages(op, space, pages, following, offset // BLOCK)
+            upper = low
+            for index in range(passes):
+                lower, upper = upper, low + (high - low) * (index + 1) // passes
+                _attend_span(op, space, lower, upper, start + offset, index == 0)
+        start, low = shared, high if turn >= first else 0
+    _finish(op, space, first, stop, head)
+
+
+@inline
+def _joins_previous(op: Attend, tile: int) -> bool:
+    if tile % SIBLINGS == 0:
+        return False
+    this, previous = op.tiles + 4 * tile, op.tiles + 4 * (tile - 1)
+    small = max(this[TOKENS], previous[TOKENS]) * op.group <= SIBLING_ROWS
+    return small and op.blocks[this[TABLE]] == op.blocks[previous[TABLE]]
+
+
+@inline
+def _shared_length(op: Attend, one: int, other: int) -> int:
+    """The positions, in whole spans, that precede both tiles and lie in the same blocks."""
+    left, right, page = op.tiles + 4 * one, op.tiles + 4 * other, 0
+    limit = 0 if op.window else min(left[POSITION], right[POSITION]) // BLOCK
+    while page < limit and op.blocks[left[TABLE] + page] == op.blocks[right[TABLE] + page]:
+        page += 1
+    return page // SPAN_PAGES * SPAN
+
+
+@inline
+def _corner(op: Attend, tile: Pointer, token: int, head: int) -> int:
+    """Where a token's first query for a KV head is, and its result."""
+    return ((tile[ROW] + token) * op.kv_heads + head) * op.group * op.dim
+
+
+@inline
+def _begin(op: Attend, space: Workspace, first: int, stop: int, head: int) -> None:
+    row = 0
+    for index in range(first, stop):
+        tile = op.tiles + 4 * index
+        for token in range(tile[TOKENS]):
+            for member in range(op.group):
+                query = op.queries + _corner(op, tile, token, head) + member * op.dim
+                for i in range(0, op.dim, LANES):
+                    copy(space.queries + i * space.rows + row * LANES, query + i, LANES)
+                    store(space.sums + row * op.dim + i, 0.0)
+                store(space.totals + row * LANES, 0.0)
+                space.peaks[row], space.lengths[row] = NO_PEAK, tile[POSITION] + token + 1
+                row += 1
+
+
+@inline
+def _finish(op: Attend, space: Workspace, first: int, stop: int, head: int) -> None:
+    row = 0
+    for index in range(first, stop):
+        tile = op.tiles + 4 * index
+        for token in range(tile[TOKENS]):
+            for member in range(op.group):
+                out = op.out + _corner(op, tile, token, head) + member * op.dim
+                share = 1 / lane_sum(load(space.totals + row * LANES))
+                for i in range(0, op.dim, LANES):
+                    store(out + i, load(space.sums + row * op.dim + i) * share)
+                row += 1
+
+
+@inline
+def _find_pages(op: Attend, space: Workspace, pages: Pages, following: Pages, first: int) -> None:
+    """After the last page come the `following` ones: worth prefetching, and masked where they are multiplied."""
+    count, size = (pages.length + BLOCK - 1) // BLOCK - first, BLOCK * op.dim
     for i in range(2 * SPAN_PAGES):
-        block = op.blocks[tile[3] + first + i if i < count else next_tile[3] + min(i - count, next_last)]
-        page = op.pages + (task.column if i < count else task.next_column) * op.head_stride + block * 2 * size
+        if i < count:
+            page = pages.head + pages.blocks[first + i] * 2 * size
+        else:
+            page = following.head + following.blocks[min(i - count, (following.length - 1) // BLOCK)] * 2 * size
         space.keys[i], space.values[i] = page, page + size
-    if count <= SPAN_PAGES and length % BLOCK:
-        _clear_unwritten(space.last_values, space.values[count - 1], length % BLOCK, op.dim)
+    if count <= SPAN_PAGES and pages.length % BLOCK:
+        _clear_unwritten(space.last_values, space.values[count - 1], pages.length % BLOCK, op.dim)
         space.values[count - 1] = space.last_values
+    # Pages before the window may hold NaN too. Any written page can stand in for them.
+    for i in range(pages.skipped // BLOCK - first):
+        space.values[i] = space.values[pages.skipped // BLOCK - first]
 
 
 @inline
@@ -196,7 +217,8 @@ def _clear_unwritten(out: Pointer, values: Pointer, written: int, dim: int) -> N
 
 
 @inline
-def _attend_span(op: Attend, space: Workspace, rows: int, low: int, high: int, start: int, fetch: bool) -> None:
+def _attend_span(op: Attend, space: Workspace, low: int, high: int, start: int, fetch: bool) -> None:
+    """Rows ascend in length, except over shared spans, which every row sees whole."""
     pages, dim = min(SPAN_PAGES, (space.lengths[high - 1] - start + BLOCK - 1) // BLOCK), op.dim
     if pages <= 0:
         return
@@ -204,7 +226,7 @@ def _attend_span(op: Attend, space: Workspace, rows: int, low: int, high: int, s
     for page in range(0, pages, VECTORS):
         keys, queries = space.keys + page, space.queries + low * LANES
         ahead = space.values + page if fetch else keys
-        multiply_keys(space.scores + page * BLOCK, queries, rows * LANES, dim, high - low, keys, ahead)
+        multiply_keys(space.scores + page * BLOCK, queries, space.rows * LANES, dim, high - low, keys, ahead)
     for row in range(low, high):
         _mask_and_raise_peak(op, space, row, space.scores + (row - low) * SPAN, space.lengths[row] - start)
     for row in range(low, high):
@@ -216,9 +238,11 @@ def _attend_span(op: Attend, space: Workspace, rows: int, low: int, high: int, s
 @inline
 def _mask_and_raise_peak(op: Attend, space: Workspace, row: int, scores: Pointer, visible: int) -> None:
     """A position that the row cannot see will weigh exactly zero, and so change no sum."""
-    if visible < SPAN:
+    hidden = _before_window(op, visible)
+    if hidden or visible < SPAN:
         for i in range(0, SPAN, LANES):
-            store(scores + i, where(lanes() < visible - i, load(scores + i), -math.inf))
+            seen = (lanes() >= hidden - i) & (lanes() < visible - i)
+            store(scores + i, where(seen, load(scores + i), -math.inf))
     top = load(scores)
     for i in range(LANES, SPAN, LANES):
         top = maximum(top, load(scores + i))

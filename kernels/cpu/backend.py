@@ -1,5 +1,6 @@
 """The CPU back end: turns each operation into a step, and runs it at once or adds it to a recording."""
 
+from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..batch import Batch
-from ..interface import Backend, Draws, Matrix, Scores
+from ..interface import Backend, Draws, HeadNorms, Matrix, Scores
 from . import attention, linear, sampling, target
 from .board import Board, usable_cores
 from .compiler import Compiler, pack_fields, source_digest
@@ -16,6 +17,7 @@ from .crew import Crew
 from .language import LANES
 from .memory import huge_empty
 from .recording import Recording
+from .rotary import Rotate, rotate
 from .rows import Norm, Select, norm, select
 from .task import SCRATCH_FLOATS, Step, Task
 from .tile import BLOCK, COLUMNS
@@ -25,12 +27,13 @@ KERNELS: dict[type, Callable[..., None]] = {
     linear.Embed: linear.embed,
     Norm: norm,
     Select: select,
-    attention.Rotate: attention.rotate,
+    Rotate: rotate,
     attention.Attend: attention.attend,
     sampling.Sample: sampling.sample,
     sampling.Score: sampling.score,
 }
 LIGHT_BLOCK_ROWS = 16  # in a task of the operations that do little for each row
+KEPT_RECORDINGS = 2  # a model's and its drafter's
 
 
 class CpuBackend(Backend):
@@ -51,7 +54,7 @@ class CpuBackend(Backend):
         self._kernels = {kind: compiler.compile(kernel, kind, Task).address for kind, kernel in KERNELS.items()}
         self._threads = threads or usable_cores()
         self.crew = Crew(self._threads, Board(None if threads else board_folder), compiler)
-        self._recorded: Recording | None = None
+        self._recorded: deque[Recording] = deque(maxlen=KEPT_RECORDINGS)
         self._recording: Recording | None = None
 
     def pack(self, weight: Tensor, gated: bool = False) -> Tensor:
@@ -63,14 +66,15 @@ class CpuBackend(Backend):
         return huge_empty((layers, kv_heads, blocks, 2, block_size, head_dim), self.dtype)
 
     def run(self, forward: Callable[[Batch], Tensor], batch: Batch) -> Tensor:
-        if self._recorded is None or not self._recorded.fits(forward, batch):
+        recording = next((kept for kept in self._recorded if kept.fits(forward, batch)), None)
+        if recording is None:
             self._recording = recording = Recording(forward, batch)
             try:
                 recording.record()
             finally:
                 self._recording = None
-            self._recorded = recording
-        return self._recorded.replay(self.crew, batch)
+            self._recorded.appendleft(recording)
+        return recording.replay(self.crew, batch)
 
     @property
     def crowded(self) -> bool:
@@ -109,29 +113,34 @@ class CpuBackend(Backend):
         self._submit(Select(x.contiguous(), rows.int().contiguous(), out, x.shape[1] * x.itemsize // 4), out)
         return out
 
-    def rotate_and_cache(self, qkv: Tensor, rotary: Tensor, pages: Tensor, batch: Batch) -> Tensor:
+    def rotate_and_cache(
+        self, qkv: Tensor, rotary: Tensor, pages: Tensor, batch: Batch, norms: HeadNorms | None = None
+    ) -> Tensor:
         kv_heads, dim = len(pages), pages.shape[-1]
         group = qkv.shape[1] // (kv_heads * dim) - 2
         out = self._new(qkv, kv_heads * group * dim, self._operand)
         inputs = qkv.float().contiguous(), rotary.contiguous(), batch.positions, batch.slots
-        self._submit(
-            attention.Rotate(*inputs, pages, out, pages.stride(0), kv_heads, group, dim), out, columns=kv_heads
-        )
+        shape = pages.stride(0), kv_heads, group, dim, rotary.shape[1]
+        gains = (norms.query, norms.key, float(norms.epsilon)) if norms else (None, None, 0.0)
+        self._submit(Rotate(*inputs, pages, out, *shape, *gains), out, columns=kv_heads)
         return out
 
-    def attend(self, queries: Tensor, pages: Tensor, tiles: Tensor, blocks: Tensor, scale: float) -> Tensor:
+    def attend(
+        self, queries: Tensor, pages: Tensor, tiles: Tensor, blocks: Tensor, scale: float, window: int | None = None
+    ) -> Tensor:
         kv_heads, dim = len(pages), pages.shape[-1]
         group = queries.shape[1] // (kv_heads * dim)
         out = self._new(queries, queries.shape[1], self._operand)
         queries = queries.to(self._operand).contiguous()
-        op = attention.Attend(queries, pages, tiles, blocks, out, pages.stride(0), kv_heads, group, dim, float(scale))
+        shape = pages.stride(0), kv_heads, group, dim
+        op = attention.Attend(queries, pages, tiles, blocks, out, *shape, float(scale), window or 0)
         self._submit(op, tiles, 1, kv_heads)
         return out
 
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:
         out = torch.empty(len(logits), dtype=torch.int64)
         settings = [None if setting is None else setting.contiguous() for setting in draws]
-        self._submit(sampling.Sample(logits, *settings, out, *_row_shape(logits)), out, 1)
+        self._submit(sampling.Sample._make([logits, *settings, out, *_row_shape(logits)]), out, 1)
         return out
 
     def score(self, logits: Tensor, tokens: Tensor, top: int) -> Scores:

@@ -65,12 +65,12 @@ class Compiler:
             # Numba's index is not safe against two writers, and a process that waits here need not compile.
             with open(self._folder / f"{function.__name__}.lock", "w") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX)
-                settings = vars(config)
-                before, settings["CACHE_DIR"] = settings["CACHE_DIR"], str(self._folder)
+                settings: Any = config
+                before, settings.CACHE_DIR = settings.CACHE_DIR, str(self._folder)
                 try:
                     _loaded[function, signature] = numba.cfunc(signature, cache=True, **OPTIONS)(function)
                 finally:
-                    settings["CACHE_DIR"] = before
+                    settings.CACHE_DIR = before
         return _loaded[function, signature]
 
     def _parameter(self, kind: type) -> Any:

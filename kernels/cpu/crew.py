@@ -196,5 +196,6 @@ def _perform(team: Team, steps: Pointer, thread: int, task: int, next_task: int)
         stream = later.stream + later.columns * thread // team.shared[DEALT] * later.column_bytes
     first, stop = step.rows * block // blocks, step.rows * (block + 1) // blocks
     scratch = team.scratch + thread * SCRATCH_FLOATS
-    work = Task(first, stop, task // blocks, step.rows * next_block // blocks, next_column, pointer_at(stream), scratch)
+    next_first = step.rows * next_block // blocks
+    work = Task(first, stop, step.rows, task // blocks, next_first, next_column, pointer_at(stream), scratch)
     call_kernel(step.kernel, step.arguments, work)

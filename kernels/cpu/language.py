@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeAlias
 
 import numba
 from llvmlite import ir
@@ -15,7 +15,12 @@ from numba.extending import lower_builtin, models, register_model
 LANES = 16  # of every vector; LLVM splits one over as many registers as the processor needs
 OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False}
 
-Builder = Value = Vector = Pointer = Any
+# These names only document: Numba and LLVM do the checking.
+Builder: TypeAlias = Any
+Value: TypeAlias = Any
+Vector: TypeAlias = Any
+Pointer: TypeAlias = Any
+
 I1, I8, I16, I32, I64, F32 = *(ir.IntType(bits) for bits in (1, 8, 16, 32, 64)), ir.FloatType()
 
 # Numba has no 16-bit floats on the CPU, so two integer types carry their bits. `load` and `store` convert them.
@@ -88,7 +93,8 @@ def broadcast(b: Builder, value: Value) -> Value:
 
 def inline(function: Callable[..., Any]) -> Callable[..., Any]:
     """A function that kernels may call."""
-    return numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS)(function)
+    options: dict[str, Any] = OPTIONS | {"forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    return numba.njit(**options)(function)
 
 
 def primitive(result: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from .language import LANES, Floats, Ints, Operands, Pointer
+from .language import LANES, Floats, Ints, Operands, Pointer, inline
 from .task import Task
 from .vectors import copy, fma, lane_sum, load, splat, store
 
@@ -19,12 +19,17 @@ class Norm(NamedTuple):
 def norm(arguments: Pointer, task: Task) -> None:
     op = arguments[0]
     for row in range(task.first, task.stop):
-        hidden, squares = op.hidden + row * op.width, splat(0.0)
-        for i in range(0, op.width, LANES):
-            squares = fma(load(hidden + i), load(hidden + i), squares)
-        scale = 1 / math.sqrt(lane_sum(squares) / op.width + op.epsilon)
-        for i in range(0, op.width, LANES):
-            store(op.out + row * op.width + i, load(hidden + i) * scale * load(op.weight + i))
+        normalise(op.out + row * op.width, op.hidden + row * op.width, op.weight, op.width, op.epsilon)
+
+
+@inline
+def normalise(out: Pointer, x: Pointer, weight: Pointer, width: int, epsilon: float) -> None:
+    squares = splat(0.0)
+    for i in range(0, width, LANES):
+        squares = fma(load(x + i), load(x + i), squares)
+    scale = 1 / math.sqrt(lane_sum(squares) / width + epsilon)
+    for i in range(0, width, LANES):
+        store(out + i, load(x + i) * scale * load(weight + i))
 
 
 class Select(NamedTuple):

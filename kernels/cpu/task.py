@@ -22,6 +22,7 @@ class Step(NamedTuple):
 class Task(NamedTuple):
     first: int
     stop: int  # the rows are range(first, stop)
+    rows: int  # of the whole step
     column: int
     # What this thread will probably do next, so that the kernel can prefetch for it.
     next_first: int

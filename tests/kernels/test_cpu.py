@@ -12,7 +12,7 @@ from splitserve.configs.folders import cache_folder
 from splitserve.kernels.batch import BatchBuffers, Span
 from splitserve.kernels.cpu import target
 from splitserve.kernels.cpu.backend import CpuBackend
-from splitserve.kernels.interface import Matrix
+from splitserve.kernels.interface import HeadNorms, Matrix
 from splitserve.kernels.reference import ReferenceBackend
 
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32} | ({"fp16": torch.float16} if target.CONVERTS_FP16 else {})
@@ -110,6 +110,56 @@ def test_attention_matches_the_reference_in_a_pool_of_nan(cpu, kv_heads, group, 
 
     for ours, theirs in zip(results(cpu), results(ReferenceBackend(cpu.dtype)), strict=True):
         assert_near(ours, theirs, cpu.dtype)
+
+
+@pytest.mark.parametrize("turning", [8, 40, 48])
+def test_head_norms_and_partial_rotation_match_the_reference(cpu, turning):
+    qkv, norms = torch.randn(40, 8 * 48), HeadNorms(torch.rand(48), torch.rand(48), 0.1)
+    spans = [Span([0] * 40, 0, scattered_tables([40])[0], 1)]
+
+    def results(ops):
+        pages, batch = ops.new_pool(1, 2, BLOCKS, 16, 48)[0], buffers_for(ops).fill(spans)
+        queries = ops.rotate_and_cache(qkv, rotary_table(turning), pages, batch, norms)
+        return queries, ops.attend(queries, pages, batch.tiles, batch.blocks, 0.1)
+
+    for ours, theirs in zip(results(cpu), results(ReferenceBackend(cpu.dtype)), strict=True):
+        assert_near(ours, theirs, cpu.dtype)
+
+
+@pytest.mark.parametrize("window", [1, 20, 128, 200, 1000])
+def test_a_window_matches_the_reference_and_ignores_the_pages_before_it(cpu, window):
+    qkv, table = torch.randn(400, 4 * 32), scattered_tables([400])[0]
+
+    def whole(ops):
+        pages, batch = ops.new_pool(1, 1, BLOCKS, 16, 32)[0], buffers_for(ops).fill([Span([0] * 400, 0, table, 1)])
+        queries = ops.rotate_and_cache(qkv, rotary_table(32), pages.fill_(math.nan), batch)
+        return ops.attend(queries, pages, batch.tiles, batch.blocks, 0.1, window), queries, pages
+
+    result, queries, pages = whole(cpu)
+    assert_near(result, whole(ReferenceBackend(cpu.dtype))[0], cpu.dtype)
+    for start, stop in (140, 141), (250, 275), (383, 384), (391, 392):
+        pages[:, list(table[: max(0, start + 1 - window) // 16])] = math.nan
+        batch = buffers_for(cpu).fill([Span([0] * (stop - start), start, table, 1)])
+        assert torch.equal(
+            cpu.attend(queries[start:stop], pages, batch.tiles, batch.blocks, 0.1, window), result[start:stop]
+        )
+
+
+def test_sharing_a_prefix_with_neighbours_changes_no_bit(cpu):
+    pages, trunk = cpu.new_pool(1, 2, BLOCKS, 16, 64).normal_()[0], random.choices(range(BLOCKS), k=40)
+    for _ in range(20):
+        spans = []
+        for _ in range(random.randint(2, 9)):
+            table = trunk[: random.choice([0, 1, 8, 23, 40, 40])] + random.choices(range(BLOCKS), k=42)
+            spans.append(Span([0] * random.choice([1, 1, 1, 3, 18]), random.randrange(600), array("i", table[:40]), 1))
+        queries = [torch.randn(len(span.tokens), 6 * 64) for span in spans]
+
+        def attend(spans, queries):
+            batch = BatchBuffers(200, 400, 16, cpu.tile_rows, cpu.device).fill(spans)
+            return cpu.attend(torch.cat(queries), pages, batch.tiles, batch.blocks, 0.3)
+
+        alone = [attend([span], [own]) for span, own in zip(spans, queries, strict=True)]
+        assert torch.equal(attend(spans, queries), torch.cat(alone))
 
 
 def test_attention_follows_scores_that_keep_rising(cpu):
