@@ -51,6 +51,10 @@ class EngineConfig(Settings):
     disaggregate: Literal["auto", "always"] = Field(
         "auto", description="auto lets a decode worker compute a short missing part of a prompt itself"
     )
+    speculate: Literal["auto", "off"] = Field(
+        "auto", description="auto checks several drafted tokens in a step when that is faster; answers do not change"
+    )
+    draft_model: str | None = Field(None, description="A smaller model with the same vocabulary, to draft with")
 
     def step_tokens(self, device_type: str) -> int:
         return self.max_num_batched_tokens or (4096 if device_type == "cuda" else 256)

@@ -22,6 +22,8 @@ from .protocol.messages import Output, Role, Status, Submit, WorkerInfo
 from .runner import Runner
 from .sampling.grammar import Grammars
 from .scheduler import Chunk, Scheduler
+from .speculation.draft_model import load_draft
+from .speculation.speculator import Choice, Speculator, first_proposers
 from .step_times import StepTimes
 from .transfer.endpoint import Endpoint
 from .transfer.receiver import Receiver
@@ -34,6 +36,7 @@ Computing = Callable[[], AbstractContextManager[object]]
 
 class Engine:
     def __init__(self, loaded: Loaded, settings: EngineConfig, endpoint: Endpoint) -> None:
+        loaded, draft = load_draft(loaded, settings)
         backend, checkpoint = loaded.backend, loaded.checkpoint
         self.info = WorkerInfo(
             id=secrets.token_hex(6),
@@ -50,6 +53,8 @@ class Engine:
         self.pages = pages = Pages(backend, loaded.plan, cache)
         self.scheduler = Scheduler(cache, settings.max_num_seqs, settings.step_tokens(backend.device.type))
         self.runner = Runner(loaded, pages, self.scheduler)
+        self.runner.prepare(self.scheduler)
+        self.speculator = Speculator(backend, self.scheduler, self.runner, first_proposers(settings, draft))
         self.sender = Sender(endpoint.socket, self.info, checkpoint.vocab_size, self.scheduler, pages, endpoint.timeout)
         self.receiver = Receiver(endpoint.dial, loaded.layout, self.scheduler, pages, endpoint.timeout)
         self.steps = self.tokens_computed = 0
@@ -91,6 +96,7 @@ class Engine:
             generation.ended = True
             self.receiver.cancel(generation)
             self.scheduler.remove(generation)
+            self.speculator.forget(generation)
 
     def step(self, computing: Computing = nullcontext) -> list[Output]:
         """Never waits on the network. No socket is touched inside `computing`."""
@@ -99,7 +105,11 @@ class Engine:
         self.receiver.poll()
         self.scheduler.admit()
         start_fetches(self.scheduler, self.receiver, self._times)
-        self._compute(self.scheduler.plan(), computing)
+        chunks = self.scheduler.plan()
+        if choice := self.speculator.choose(chunks):
+            self._speculate(chunks, choice, computing)
+        else:
+            self._compute(chunks, computing)
         self.sender.flush()
         outputs, self._outputs = self._outputs, []
         for output in outputs:
@@ -123,6 +133,8 @@ class Engine:
             kv_bytes_sent=self.sender.bytes_sent,
             kv_bytes_received=self.receiver.bytes_received,
             transfers_failed=self.receiver.failures,
+            tokens_drafted=self.speculator.drafted,
+            drafts_accepted=self.speculator.accepted,
         )
 
     def close(self) -> None:
@@ -164,9 +176,18 @@ class Engine:
             if not self._overlap:
                 self._collect()
 
+    def _speculate(self, chunks: list[Chunk], choice: Choice, computing: Computing) -> None:
+        """Drafts follow from the latest token, so this kind of step overlaps no other."""
+        with computing():
+            self._collect()
+            outputs, tokens = self.speculator.step(chunks, choice)
+        self._outputs += outputs
+        self.steps, self.tokens_computed = self.steps + 1, self.tokens_computed + tokens
+
     def _collect(self) -> None:
         if self.runner.flight:
             self._outputs += self.runner.collect()
             self._collected_at, (tokens, started) = time.perf_counter(), self._launched
+            self.speculator.record(tokens, self._collected_at - started)
             if self._times is not None:
                 self._times.record(tokens, self._collected_at - started)

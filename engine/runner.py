@@ -35,13 +35,19 @@ class Runner:
         self.buffers = BatchBuffers(
             scheduler.max_tokens, table, BLOCK_SIZE, self._backend.tile_rows, self._backend.device
         )
-        self._backend.prepare(self._forward, self.buffers, scheduler.max_tokens, scheduler.max_sequences)
         self.flight: Flight | None = None
+
+    def prepare(self, scheduler: Scheduler) -> None:
+        """A back end makes ready for one model only, so a drafter's runner goes without."""
+        self._backend.prepare(self._forward, self.buffers, scheduler.max_tokens, scheduler.max_sequences)
 
     def run(self, chunks: list[Chunk]) -> Tensor:
         """Writes the chunks' KV, and returns the logits that they asked for."""
         self._pages.settled()
-        spans = [(c.sequence.tokens[c.start : c.end], c.start, c.sequence.tables[0].blocks, c.outputs) for c in chunks]
+        spans = [
+            (c.sequence.tokens[c.start : c.end] + c.drafts, c.start, c.sequence.tables[0].blocks, c.outputs)
+            for c in chunks
+        ]
         return self._backend.run(self._forward, self.buffers.fill(spans, self.flight.tokens if self.flight else None))
 
     def draw(self, chunks: list[Chunk], logits: Tensor) -> list[Output]:
@@ -64,7 +70,7 @@ class Runner:
                 generation.expect(len(rows))
                 rows.append(row - 1)
                 generations.append(generation)
-        self.flight = self._launch(self._rows(logits, rows), generations)
+        self.flight = self._launch(self.rows(logits, rows), generations)
         return outputs
 
     def collect(self) -> list[Output]:
@@ -76,6 +82,11 @@ class Runner:
         drawn = enumerate(zip(flight.generations, results[0].tolist(), strict=True))
         return [generation.emit(token, scores.get(row)) for row, (generation, token) in drawn if not generation.ended]
 
+    def score_known(self, logits: Tensor, tokens: list[int], top: int) -> list[Logprob]:
+        """Scores each token against its row, and waits for the result."""
+        scores = self._score(logits[: len(tokens)], self._backend.upload(np.array(tokens)), top)
+        return logprobs(self._backend.download(scores).wait(), [top] * len(tokens))
+
     def _launch(self, logits: Tensor, generations: list[Generation]) -> Flight:
         if not generations:
             return Flight([], None, {}, self._backend.download([]))
@@ -83,19 +94,17 @@ class Runner:
         tokens = sample(self._backend, logits, replies)
         tops = {row: top for row, reply in enumerate(replies) if (top := reply.request.logprobs) is not None}
         rows = list(tops)
-        scores = self._score(self._rows(logits, rows), self._rows(tokens, rows), max(tops.values())) if tops else []
+        scores = self._score(self.rows(logits, rows), self.rows(tokens, rows), max(tops.values())) if tops else []
         return Flight(generations, tokens, tops, self._backend.download([tokens, *scores]))
 
     def _score_prompt(self, generation: Generation, logits: Tensor, end: int) -> list[Logprob]:
-        following = np.array(generation.tokens[end - len(logits) + 1 : end + 1])
-        top = generation.reply.request.prompt_logprobs or 0
-        scores = self._score(logits[: len(following)], self._backend.upload(following), top)
-        return logprobs(self._backend.download(scores).wait(), [top] * len(following))
+        following = generation.tokens[end - len(logits) + 1 : end + 1]
+        return self.score_known(logits, following, generation.reply.request.prompt_logprobs or 0)
 
     def _score(self, logits: Tensor, tokens: Tensor, top: int) -> list[Tensor]:
         return list(self._backend.score(logits, tokens, min(top, logits.shape[1])))
 
-    def _rows(self, tensor: Tensor, rows: list[int]) -> Tensor:
+    def rows(self, tensor: Tensor, rows: list[int]) -> Tensor:
         if len(rows) == len(tensor):
             return tensor
         return tensor.index_select(0, self._backend.upload(np.array(rows, np.int64)))

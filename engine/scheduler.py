@@ -17,6 +17,7 @@ class Chunk(Struct, frozen=True, gc=False):
     start: int
     end: int
     outputs: int  # how many positions, counted from the end, need logits
+    drafts: list[int] = []  # guesses at the tokens after `end`, which run with the chunk
 
 
 def _rank(sequence: Sequence) -> tuple[int, int]:

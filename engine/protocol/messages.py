@@ -61,6 +61,8 @@ class Status(Struct, frozen=True):
     kv_bytes_sent: int = 0
     kv_bytes_received: int = 0
     transfers_failed: int = 0
+    tokens_drafted: int = 0
+    drafts_accepted: int = 0
 
 
 class Logprob(Struct, frozen=True, array_like=True):

@@ -10,10 +10,14 @@ from ..protocol.messages import Logprob
 from .reply import Reply
 
 
-def sample(backend: Backend, logits: Tensor, replies: list[Reply]) -> Tensor:
-    """Leaves `logits` as it found them, so that log-probabilities are the model's own."""
+def sample(backend: Backend, logits: Tensor, replies: list[Reply], ahead: list[int] | None = None) -> Tensor:
+    """Leaves `logits` as it found them, so that log-probabilities are the model's own.
+
+    A row may be for a token that lies `ahead` of its reply's next. If that reply has rules, it is only a guess.
+    """
     ruled = {row: reply for row, reply in enumerate(replies) if reply.has_rules}
-    draws = _draws(backend, replies, _allowed(backend, ruled, logits))
+    masked = {row: reply for row, reply in ruled.items() if not ahead[row]} if ahead else ruled
+    draws = _draws(backend, replies, ahead, _allowed(backend, masked, logits))
     if not any(reply.penalties.ids for reply in ruled.values()):
         return backend.sample(logits, draws)
     rows, ids, scales, shifts = _edits(backend, ruled)
@@ -30,11 +34,12 @@ def logprobs(scores: list[Tensor], tops: list[int]) -> list[Logprob]:
     return [Logprob(chosen, ids[:top], values[:top]) for chosen, ids, values, top in rows]
 
 
-def _draws(backend: Backend, replies: list[Reply], allowed: Tensor | None) -> Draws:
+def _draws(backend: Backend, replies: list[Reply], ahead: list[int] | None, allowed: Tensor | None) -> Draws:
     count = len(replies)
     settings = np.frombuffer(b"".join([reply.settings for reply in replies]), np.int32).reshape(count, 6)
     streams = settings[:, :2].copy().view(np.uint64)[:, 0]
-    keys = _noise_keys(streams, np.array([reply.length for reply in replies], np.uint64))
+    positions = np.array([reply.length for reply in replies], np.uint64)
+    keys = _noise_keys(streams, positions + np.array(ahead, np.uint64) if ahead else positions)
     words = backend.upload(np.concatenate([keys.view(np.int32), settings[:, 2:].T.ravel()]))
     temperature, top_p, min_p = words[3 * count :].view(torch.float32).view(3, count)
     return Draws(temperature, words[2 * count : 3 * count], top_p, min_p, words[: 2 * count].view(torch.int64), allowed)
