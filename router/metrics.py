@@ -27,6 +27,8 @@ WORKER_COUNTERS = {
     "kv_bytes_sent": "Bytes of KV sent to other workers",
     "kv_bytes_received": "Bytes of KV received from other workers",
     "transfers_failed": "KV transfers that stalled or broke",
+    "tokens_drafted": "Tokens that speculation proposed",
+    "drafts_accepted": "Proposed tokens that the model drew too",
 }
 
 

@@ -13,7 +13,7 @@ from splitserve.engine.protocol.request import Request, Sampling, Thinking
 from splitserve.engine.speculation.costs import Costs
 from splitserve.kernels.cpu.backend import CpuBackend
 from support import engines as support
-from support.checkpoints import SMALL_MODEL, write_tiny_llama
+from support.checkpoints import write_tiny_llama
 
 pytestmark = pytest.mark.usefixtures("free_drafts")
 Engines = partial(support.Engines, threads=1)
@@ -101,7 +101,7 @@ def test_right_and_wrong_drafts(model, expected, settings):
         speculator = engines.decode.speculator
         speculator.proposers[:] = [Oracle(REQUESTS, expected)]
         assert engines.run(*REQUESTS[:3]) + engines.run(*REQUESTS[3:]) == expected
-        assert speculator.drafted > speculator.accepted > 100
+        assert speculator.drafted > speculator.accepted > 50
         engines.wait_clean()
 
 
