@@ -32,6 +32,9 @@ class EngineConfig(Settings):
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = Field(
         "auto", description="Precision of weights and KV; auto is the checkpoint's"
     )
+    quantization: Literal["int8", "fp8"] | None = Field(
+        None, description="Turn matrices into 8 bits at load, for speed at a small cost in accuracy; fp8 needs a GPU"
+    )
     load_format: Literal["auto", "dummy"] = Field("auto", description="dummy makes up weights, for benchmarks")
     kv_cache_memory: ByteSize | None = Field(
         None, gt=0, description="Each worker's KV pool, such as 2GiB; by default a share of the device's memory"

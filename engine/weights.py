@@ -1,13 +1,13 @@
 """How a model asks for its parameters, by checkpoint name and shape."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 from torch import Tensor
 
-from ..kernels.interface import Matrix
+from ..kernels.interface import Matrix, Quantized
 
 
 @dataclass(frozen=True)
@@ -16,6 +16,7 @@ class Parameter:
 
     parts: tuple[tuple[str, tuple[int, ...]], ...]  # name and shape
     gated: bool = False
+    quantizable: bool = field(default=False, repr=False)
 
     @property
     def name(self) -> str:
@@ -32,6 +33,7 @@ class Weights:
 
     provide: Callable[[Parameter], Tensor]
     prefix: str = ""
+    quantized: Mapping[str, Quantized] = field(default_factory=dict)  # by `Parameter.name`
 
     def within(self, module: str) -> Self:
         return replace(self, prefix=f"{self.prefix}{module}.")
@@ -41,9 +43,10 @@ class Weights:
 
     def matrix(self, modules: dict[str, int], inputs: int, bias: bool = False, gated: bool = False) -> Matrix:
         """Fuses linear modules, given with their output widths, into one product."""
-        weight = self.provide(replace(self._stack(modules, "weight", inputs), gated=gated))
+        parameter = replace(self._stack(modules, "weight", inputs), gated=gated, quantizable=True)
+        weight, biases = self.provide(parameter), self.provide(self._stack(modules, "bias")) if bias else None
         outputs = sum(modules.values()) // (2 if gated else 1)
-        return Matrix(weight, outputs, gated, self.provide(self._stack(modules, "bias")) if bias else None)
+        return Matrix(weight, outputs, gated, biases, self.quantized.get(parameter.name))
 
     def _stack(self, modules: dict[str, int], kind: str, *inputs: int) -> Parameter:
         return Parameter(tuple((f"{self.prefix}{name}.{kind}", (rows, *inputs)) for name, rows in modules.items()))

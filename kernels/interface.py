@@ -8,7 +8,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -16,6 +16,16 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from .batch import Batch, BatchBuffers
+
+Scheme = Literal["int8", "fp8", "int6"]
+WEIGHT_BITS: dict[Scheme, int] = {"int8": 8, "fp8": 8, "int6": 6}
+
+
+class Quantized(NamedTuple):
+    """A matrix in few bits, laid out as the back end likes."""
+
+    codes: Tensor
+    scales: Tensor  # float32
 
 
 @dataclass(frozen=True)
@@ -26,6 +36,7 @@ class Matrix:
     outputs: int  # the result's width: half the rows, if gated
     gated: bool = False
     bias: Tensor | None = None  # float32, a value for each row of the unpacked weight
+    quantized: Quantized | None = None  # products use it in place of `weight`, which then only a table needs
 
 
 class HeadNorms(NamedTuple):
@@ -77,6 +88,7 @@ class Backend(ABC):
     arithmetic: str  # equal names promise equal bits
     kv_format: str  # names the order of elements in a page
     weight_format: str | None = None  # names what `pack` makes, if that is worth keeping on disk and mapping
+    schemes: tuple[Scheme, ...] = ()  # what `quantize` can make
     tile_rows: int  # most tokens in one of a batch's tiles
     asynchronous = False  # whether operations return before they are done, so that the host can plan the next step
     neighbourhood: str | None = None  # back ends with equal names can pass pages by handle instead of by value
@@ -88,6 +100,10 @@ class Backend(ABC):
     def pack(self, weight: Tensor, gated: bool = False) -> Tensor:
         """Turns a [rows, inputs] host tensor into a `Matrix.weight`."""
         return weight.to(self.device, self.dtype)
+
+    def quantize(self, weight: Tensor, gated: bool, scheme: Scheme) -> Quantized:
+        """Turns a [rows, inputs] host tensor into a `Matrix.quantized`."""
+        raise ValueError(f"this back end has no {scheme} products")
 
     def new_pool(self, layers: int, kv_heads: int, blocks: int, block_size: int, head_dim: int) -> Tensor:
         """Each [block_size, head_dim] page, keys then values, is ordered as `kv_format` says.

@@ -12,9 +12,13 @@ from ...configs.errors import StartupError
 from ...configs.folders import cache_folder
 
 
+def cache_path(kind: str, key: str) -> Path:
+    return cache_folder() / kind / hashlib.sha256(f"{version('splitserve')} {key}".encode()).hexdigest()[:32]
+
+
 def cached_file(kind: str, key: str, write: Callable[[BinaryIO], object]) -> Path:
     """The file for `key`. It appears whole or not at all, and a second process waits for the first to write it."""
-    path = cache_folder() / kind / hashlib.sha256(f"{version('splitserve')} {key}".encode()).hexdigest()[:32]
+    path = cache_path(kind, key)
     if path.exists():
         return path
     draft = path.with_suffix(".draft")

@@ -1,16 +1,14 @@
 """Loads a model, making every check that needs no weights before fetching any."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import torch
-from rich.console import Console
-from rich.progress import track
 from torch import Tensor
 
 from ...configs.checkpoint import Checkpoint
 from ...configs.settings import EngineConfig
-from ...kernels.interface import Backend
+from ...kernels.interface import Backend, Matrix, Scheme
 from ...kernels.reference import ReferenceBackend
 from ..cache.groups import CachePlan
 from ..models.config import DecoderConfig
@@ -19,10 +17,31 @@ from ..protocol.keys import BLOCK_SIZE
 from ..protocol.messages import Layout
 from ..weights import Parameter, Weights
 from .backends import choose_device, choose_dtype, choose_kv_dtype, open_backend
-from .disk_cache import cached_file
 from .memory import pool_blocks
-from .packed import map_tensors, write_tensors
+from .quantization import Division
 from .sources import DummySource, SafetensorsSource
+from .store import Store
+
+SMALL_SCHEME: Scheme = "int6"
+
+
+@dataclass(frozen=True)
+class SmallCopy:
+    """What `load_small_copy` needs."""
+
+    store: Store
+    division: Division
+    weights: Weights
+    build: Callable[[Weights], Model]
+
+    @property
+    def size(self) -> int:
+        """The bytes that it adds, in memory and on disk."""
+        return self.division.quantized_bytes
+
+    @property
+    def cached(self) -> bool:
+        return self.store.is_cached(self.division.quantized, SMALL_SCHEME)
 
 
 @dataclass(frozen=True)
@@ -33,6 +52,7 @@ class Loaded:
     plan: CachePlan
     blocks: int
     layout: Layout
+    small_copy: SmallCopy | None  # None if the back end makes none, or the model is quantised itself
     weight_bytes: int
 
 
@@ -43,24 +63,39 @@ def load(checkpoint: Checkpoint, settings: EngineConfig, backend: Backend | None
     dtype = backend.dtype if backend else choose_dtype(settings, config)
     kv_dtype = backend.kv_dtype if backend else choose_kv_dtype(settings, device, dtype)
     parameters = _list_parameters(family, config)
-    weight_bytes = sum(parameter.elements for parameter in parameters) * dtype.itemsize
+    scheme = settings.quantization
+    division = Division.of(parameters, scheme, config.tie_word_embeddings)
+    weight_bytes = division.plain_bytes(dtype.itemsize) + division.quantized_bytes
     plan = CachePlan.build(config.layer_kinds, config.kv_heads, config.head_size, kv_dtype.itemsize)
     blocks = pool_blocks(settings, device, weight_bytes, plan, checkpoint.max_model_len)
 
     source = DummySource(device) if settings.load_format == "dummy" else SafetensorsSource(checkpoint.weight_files())
     backend = backend or open_backend(settings, device, dtype)
-    dtype_name = str(dtype).removeprefix("torch.")
-    layout = Layout(
-        checkpoint.config_digest, checkpoint.tokenizer_digest, source.digest, dtype_name, BLOCK_SIZE, backend.kv_format
-    )
-    prepared = _prepare(parameters, source, backend)
-    if backend.weight_format is None:
-        tensors = dict(prepared)
-    else:
-        key = f"{layout} {backend.weight_format} {parameters}"
-        tensors = map_tensors(cached_file("weights", key, lambda out: write_tensors(out, prepared)))
-    model = family.build(config, Weights(lambda parameter: tensors[parameter.name]), backend, checkpoint.max_model_len)
-    return Loaded(checkpoint, model, backend, plan, blocks, layout, weight_bytes)
+    digests = checkpoint.config_digest, checkpoint.tokenizer_digest, source.digest
+    layout = Layout(*digests, str(dtype).removeprefix("torch."), BLOCK_SIZE, backend.kv_format, scheme)
+    store = Store(source, backend, layout)
+    tensors = store.plain(division.plain)
+    weights = Weights(lambda parameter: tensors.get(parameter.name, torch.empty(0)))
+    if scheme:
+        weights = replace(weights, quantized=store.quantized(division.quantized, scheme))
+
+    def build(weights: Weights) -> Model:
+        return family.build(config, weights, backend, checkpoint.max_model_len)
+
+    small = Division.of(parameters, SMALL_SCHEME, config.tie_word_embeddings)
+    copy = SmallCopy(store, small, weights, build) if SMALL_SCHEME in backend.schemes and not scheme else None
+    return Loaded(checkpoint, build(weights), backend, plan, blocks, layout, copy, weight_bytes)
+
+
+def load_small_copy(loaded: Loaded) -> Model:
+    """The same model in fewer bits, to draft with. It shares the back end, the pool and all unquantised tensors."""
+    if (copy := loaded.small_copy) is None:
+        raise ValueError("this model has no small copy")
+    backend, quantized = loaded.backend, copy.store.quantized(copy.division.quantized, SMALL_SCHEME)
+    # One tiny product, so that its kernels are compiled now and not in the middle of a step.
+    square = torch.zeros(16, 16, device=backend.device)
+    backend.linear(square, Matrix(square, len(square), quantized=backend.quantize(square, False, SMALL_SCHEME)))
+    return copy.build(replace(copy.weights, quantized=quantized))
 
 
 def _list_parameters(family: Family, config: DecoderConfig) -> list[Parameter]:
@@ -72,12 +107,3 @@ def _list_parameters(family: Family, config: DecoderConfig) -> list[Parameter]:
 
     family.build(config, Weights(note), ReferenceBackend(torch.float32), 1)
     return parameters
-
-
-def _prepare(
-    parameters: list[Parameter], source: SafetensorsSource | DummySource, backend: Backend
-) -> Iterator[tuple[str, Tensor]]:
-    for parameter in track(parameters, "Loading weights", console=Console(stderr=True)):
-        whole = torch.cat([source.read(name, shape) for name, shape in parameter.parts])
-        ready = backend.pack(whole, parameter.gated) if whole.ndim == 2 else whole.to(backend.device, torch.float32)
-        yield parameter.name, ready

@@ -28,6 +28,7 @@ class Layout(Struct, frozen=True):
     dtype: str
     block_size: int
     kv_format: str
+    quantization: str | None = None
 
     def difference(self, other: "Layout") -> str | None:
         """The first field that differs, with both values."""

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from ..batch import Batch
-from ..interface import Backend, Draws, HeadNorms, Matrix, Scores
-from . import attention, linear, sampling, target
+from ..interface import WEIGHT_BITS, Backend, Draws, HeadNorms, Matrix, Quantized, Scheme, Scores
+from . import attention, encoding, integer_tile, linear, quantized, sampling, target
 from .board import Board, usable_cores
 from .compiler import Compiler, pack_fields, source_digest
 from .crew import Crew
@@ -39,12 +39,13 @@ KEPT_RECORDINGS = 2  # a model's and its drafter's
 class CpuBackend(Backend):
     """With `threads` None, it uses every usable core, and shares them with the busy workers of `board_folder`."""
 
+    schemes = integer_tile.SCHEMES
     tile_rows = 16
 
     def __init__(self, dtype: torch.dtype, threads: int | None, cache_folder: Path, board_folder: Path | None) -> None:
         if dtype == torch.float16 and not target.CONVERTS_FP16:
             raise ValueError("this processor has no float16 instructions; use bfloat16 or float32")
-        compiler = Compiler(dtype, cache_folder)
+        self._compiler = compiler = Compiler(dtype, cache_folder)
         self.device, self.dtype = torch.device("cpu"), dtype
         self._pair, self._operand = compiler.pair, compiler.operand
         product = "bf16-pairs" if self._pair == 2 else "fused" if target.FUSED_MULTIPLY_ADD else "unfused"
@@ -59,6 +60,13 @@ class CpuBackend(Backend):
 
     def pack(self, weight: Tensor, gated: bool = False) -> Tensor:
         return linear.pack(weight.to(self.dtype), gated, self._pair)
+
+    def quantize(self, weight: Tensor, gated: bool, scheme: Scheme) -> Quantized:
+        (rows, inputs), bits, floats = weight.shape, WEIGHT_BITS[scheme], weight.float().contiguous()
+        words = -(-inputs // integer_tile.GROUP) * integer_tile.STEPS * bits // 8
+        codes, scales = torch.zeros(rows, words, dtype=torch.int32), torch.empty(rows, 1)
+        self._submit(encoding.EncodeWeights(floats, codes, scales, inputs, bits), codes, kernel=encoding.encode_weights)
+        return Quantized(*(linear.pack(part, gated, 1).squeeze(-1) for part in (codes, scales)))
 
     def new_pool(self, layers: int, kv_heads: int, blocks: int, block_size: int, head_dim: int) -> Tensor:
         if block_size != BLOCK:
@@ -99,8 +107,11 @@ class CpuBackend(Backend):
         out = self._new(x, stride, self._operand if matrix.gated else torch.float32) if residual is None else residual
         results = (None, out) if matrix.gated else (out, None)
         x = x.to(self._operand).contiguous()
-        op = linear.Linear(x, matrix.weight, matrix.bias, residual, *results, x.shape[1], matrix.outputs, stride)
-        self._submit(op, out, linear.BLOCK_ROWS, len(matrix.weight), matrix.weight)
+        if matrix.quantized is None:
+            op = linear.Linear(x, matrix.weight, matrix.bias, residual, *results, x.shape[1], matrix.outputs, stride)
+            self._submit(op, out, linear.BLOCK_ROWS, len(matrix.weight), matrix.weight)
+        else:
+            self._multiply_quantized(x, matrix.quantized, out, matrix.bias, residual, *results, matrix.outputs, stride)
         if stride == matrix.outputs:
             return out
         return self._recording.narrow(out, matrix.outputs) if self._recording else out[:, : matrix.outputs]
@@ -149,6 +160,14 @@ class CpuBackend(Backend):
         self._submit(sampling.Score(logits, tokens.contiguous(), *scores, None, *_row_shape(logits), top), logits, 1)
         return scores
 
+    def _multiply_quantized(self, x: Tensor, weights: Quantized, out: Tensor, *finishing: Any) -> None:
+        groups = -(-x.shape[1] // integer_tile.GROUP)
+        bits = 8 * weights.codes.shape[1] // (groups * integer_tile.STEPS)
+        encoded = self._new(x, groups * integer_tile.RECORD, torch.int32)
+        self._submit(encoding.EncodeRows(x, encoded, x.shape[1], bits), encoded, kernel=encoding.encode_rows)
+        op = quantized.QuantizedLinear(encoded, *weights, groups, bits, *finishing)
+        self._submit(op, out, linear.BLOCK_ROWS, len(weights.codes), weights.codes, quantized.quantized_linear)
+
     def _new(self, like: Tensor, width: int, dtype: torch.dtype) -> Tensor:
         return (
             self._recording.new(like, width, dtype) if self._recording else torch.empty(len(like), width, dtype=dtype)
@@ -161,10 +180,12 @@ class CpuBackend(Backend):
         block_rows: int = LIGHT_BLOCK_ROWS,
         columns: int = 1,
         stream: Tensor | None = None,
+        kernel: Callable[..., None] | None = None,
     ) -> None:
-        """The step has as many rows as `rows`."""
+        """The step has as many rows as `rows`. A `kernel` is one that few models need, and is compiled on first use."""
+        address = self._compiler.compile(kernel, type(op), Task).address if kernel else self._kernels[type(op)]
         streamed = (0, 0) if stream is None else (stream.data_ptr(), stream.nbytes // columns)
-        step = Step(len(rows), block_rows, columns, self._kernels[type(op)], pack_fields(op), *streamed)
+        step = Step(len(rows), block_rows, columns, address, pack_fields(op), *streamed)
         if self._recording:
             self._recording.add(step, op, rows)
         else:

@@ -62,24 +62,24 @@ def linear(arguments: Pointer, task: Task) -> None:
             low, high = high, rows * (index + 1) // passes
             sums, x = task.scratch + low * COLUMNS, op.x + (task.first + low) * op.inputs + start * pair
             if stop == steps and address_of(op.residual):
-                _prefetch_residual(op, task.first + low, task.first + high, task.column)
+                prefetch_residual(op, task.first + low, task.first + high, task.column)
             multiply_panel(
                 sums, x, op.inputs, high - low, weights, stop - start, piece > 0, ahead + index * share, share
             )
             if stop == steps:
                 for row in range(low, high):
-                    _finish(op, task.scratch + row * COLUMNS, task.first + row, task.column)
+                    finish(op, task.scratch + row * COLUMNS, task.first + row, task.column)
 
 
 @inline
-def _prefetch_residual(op: Linear, first: int, stop: int, panel: int) -> None:
+def prefetch_residual(op: Linear, first: int, stop: int, panel: int) -> None:
     for row in range(first, stop):
         for column in range(0, COLUMNS, LANES):
             prefetch(op.residual + row * op.stride + panel * COLUMNS + column)
 
 
 @inline
-def _finish(op: Linear, sums: Pointer, row: int, panel: int) -> None:
+def finish(op: Linear, sums: Pointer, row: int, panel: int) -> None:
     gated = address_of(op.out) == 0
     width = HALF if gated else COLUMNS
     for lane in range(0, min(width, op.outputs - panel * width), LANES):

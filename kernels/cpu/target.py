@@ -16,6 +16,7 @@ def has(feature: str) -> bool:
 
 
 NATIVE_BF16 = has("avx512bf16")
+VNNI = has("avx512vnni")
 FUSED_MULTIPLY_ADD = has("fma") or not X86
 CONVERTS_FP16 = has("f16c") or not X86
 REGISTERS = 32 if has("avx512f") or not X86 else 16

@@ -45,6 +45,21 @@ def vectors_per_pass(rows: int) -> int:
     return 1
 
 
+def emit_passes(b: Builder, rows: Value, emit_pass: Callable[[int, Value, int], None], vectors: int = VECTORS) -> None:
+    """Code for each number of rows, from `emit_pass(rows, first vector, how many)`."""
+    done = b.append_basic_block()
+    switch = b.switch(rows, done)
+    for count in range(1, ROWS + 1):
+        case = b.append_basic_block()
+        switch.add_case(I64(count), case)
+        b.position_at_end(case)
+        width = min(vectors, vectors_per_pass(count))
+        with cgutils.for_range(b, I64(vectors // width)) as passes:
+            emit_pass(count, b.mul(passes.index, I64(width)), width)
+        b.branch(done)
+    b.position_at_end(done)
+
+
 @dataclass(frozen=True)
 class Product:
     """sums[rows, vectors * LANES] = left[rows, :] @ right, on top of what `sums` holds if `resume`."""
@@ -58,18 +73,7 @@ class Product:
     resume: Value
 
     def emit(self, rows: Value, vectors: int = VECTORS) -> None:
-        b = self.b
-        done = b.append_basic_block()
-        switch = b.switch(rows, done)
-        for count in range(1, ROWS + 1):
-            case = b.append_basic_block()
-            switch.add_case(I64(count), case)
-            b.position_at_end(case)
-            width = min(vectors, vectors_per_pass(count))
-            with cgutils.for_range(b, I64(vectors // width)) as passes:
-                self._emit_pass(count, b.mul(passes.index, I64(width)), width)
-            b.branch(done)
-        b.position_at_end(done)
+        emit_passes(self.b, rows, self._emit_pass, vectors)
 
     def _emit_pass(self, rows: int, first: Value, width: int) -> None:
         b, pair = self.b, self.pair

@@ -1,0 +1,59 @@
+"""Turns a source's tensors into a back end's, through the disk cache where the back end packs them."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import torch
+from rich.console import Console
+from rich.progress import track
+from torch import Tensor
+
+from ...kernels.interface import Backend, Quantized, Scheme
+from ..protocol.messages import Layout
+from ..weights import Parameter
+from .disk_cache import cache_path, cached_file
+from .packed import map_tensors, write_tensors
+from .sources import DummySource, SafetensorsSource
+
+
+@dataclass(frozen=True)
+class Store:
+    source: SafetensorsSource | DummySource
+    backend: Backend
+    layout: Layout
+
+    def plain(self, parameters: list[Parameter]) -> dict[str, Tensor]:
+        return self._keep(self._key(parameters, None), self._pack(parameters))
+
+    def quantized(self, parameters: list[Parameter], scheme: Scheme) -> dict[str, Quantized]:
+        tensors = self._keep(self._key(parameters, scheme), self._quantize(parameters, scheme))
+        names = [parameter.name for parameter in parameters]
+        return {name: Quantized(*(tensors[f"{name} {field}"] for field in Quantized._fields)) for name in names}
+
+    def is_cached(self, parameters: list[Parameter], scheme: Scheme) -> bool:
+        return cache_path("weights", self._key(parameters, scheme)).exists()
+
+    def _key(self, parameters: list[Parameter], scheme: Scheme | None) -> str:
+        return f"{self.layout} {self.backend.weight_format} {scheme} {parameters}"
+
+    def _keep(self, key: str, tensors: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
+        if self.backend.weight_format is None:
+            return dict(tensors)
+        return map_tensors(cached_file("weights", key, lambda out: write_tensors(out, tensors)))
+
+    def _pack(self, parameters: list[Parameter]) -> Iterator[tuple[str, Tensor]]:
+        backend = self.backend
+        for parameter in track(parameters, "Loading weights", console=Console(stderr=True)):
+            whole = self._read(parameter)
+            ready = backend.pack(whole, parameter.gated) if whole.ndim == 2 else whole.to(backend.device, torch.float32)
+            yield parameter.name, ready
+
+    def _quantize(self, parameters: list[Parameter], scheme: Scheme) -> Iterator[tuple[str, Tensor]]:
+        # A small copy is made while the worker serves, when a progress bar would only mislead.
+        console = Console(stderr=True, quiet=scheme != self.layout.quantization)
+        for parameter in track(parameters, f"Loading {scheme} weights", console=console):
+            ready = self.backend.quantize(self._read(parameter), parameter.gated, scheme)
+            yield from ((f"{parameter.name} {field}", tensor) for field, tensor in ready._asdict().items())
+
+    def _read(self, parameter: Parameter) -> Tensor:
+        return torch.cat([self.source.read(name, shape) for name, shape in parameter.parts])
