@@ -9,7 +9,6 @@ import os
 import sys
 import time
 import traceback
-import warnings
 from pathlib import Path
 
 import msgspec
@@ -34,7 +33,6 @@ def parse() -> argparse.Namespace:
 def main(options: argparse.Namespace) -> int:
     os.environ["HF_HUB_OFFLINE"] = "1"
     os.environ["TRITON_INTERPRET"] = str(int(options.device == "cpu"))  # Triton reads it on import
-    warnings.filterwarnings("ignore", category=RuntimeWarning, module="triton")  # the interpreter's, about padding
     from gpu_checks import agreement, speed
     from gpu_checks.rig import Rig, Row
 

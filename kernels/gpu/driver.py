@@ -99,7 +99,8 @@ class CudaDriver(Driver):
         self.host = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         # A high priority lets copies start between the blocks of a long product.
         self._streams = {side: torch.cuda.Stream(priority=-1) for side in ("outgoing", "incoming")}
-        self._graph_memory = torch.cuda.graph_pool_handle()
+        # cuBLAS keeps a workspace for each stream, so lasting graphs share none with those that are timed and dropped.
+        self._graph_memory, self._graph_stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
         self._cache_bytes = facts.L2_cache_size
 
     def mark(self) -> torch.cuda.Event:
@@ -124,7 +125,7 @@ class CudaDriver(Driver):
     def capture(self, work: Callable[[], object]) -> Callable[[], object]:
         """Graphs share their scratch memory, so none may leave a result there."""
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, self._graph_memory, capture_error_mode="thread_local"):
+        with torch.cuda.graph(graph, self._graph_memory, self._graph_stream, capture_error_mode="thread_local"):
             work()
         return graph.replay
 

@@ -75,8 +75,8 @@ def rotary_kernel(
     key = key_offsets(kv_head, slot // BLOCK_SIZE, slot % BLOCK_SIZE, pool_blocks, BLOCK_SIZE, HEAD_DIM)
     cached = pages + key + is_value.to(tl.int32) * (BLOCK_SIZE * HEAD_DIM)
     if slot >= 0:  # a conversion to fp8 saturates
-        tl.store(cached + lower, low.to(pages.dtype.element_ty), present & ~is_query)
-        tl.store(cached + upper, high.to(pages.dtype.element_ty), present & ~is_query)
+        tl.store(cached + lower, low, present & ~is_query)
+        tl.store(cached + upper, high, present & ~is_query)
 
 
 @triton.jit

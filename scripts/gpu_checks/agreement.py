@@ -102,22 +102,24 @@ def sampling_rows(rig: Rig, backend: Backend) -> Iterator[Row]:
 
 
 def graphs(rig: Rig) -> Iterator[Row]:
+    yield Row("Logits, graphs against eager", graph_error(rig, reproducible=False), at_most=WHOLE_MODEL)
+    yield Row("Reproducible logits, graphs against eager", graph_error(rig, reproducible=True), at_most=exact(rig))
+
+
+def graph_error(rig: Rig, reproducible: bool) -> float:
     """Large batches come first, so that the small ones would meet what they leave behind."""
-    most = rig.card.graph_rows
+    most, model, loaded = rig.card.graph_rows, rig.small, rig.load(Setup(rig.small, 0, reproducible))
     batches = [[(3, most)], [(rig.context, 1)] * (rig.streams // 2 + 1), [(rig.context, 2), (9, 1)], [(rig.prompt, 1)]]
-    for reproducible in (False, True):
-        loaded, model = rig.load(Setup(rig.small, 0, reproducible)), rig.small
-        backend, blocks = loaded.backend, max(spans_over(extents)[1] for extents in batches)
-        pool = backend.new_pool(model.num_hidden_layers, model.num_key_value_heads, blocks, BLOCK_SIZE, model.head_size)
-        forward = partial(loaded.model.forward, pool.normal_())
-        buffers = BatchBuffers(most, blocks, BLOCK_SIZE, backend.tile_rows, rig.device)
-        backend.prepare(forward, buffers, most, rig.streams)
-        errors = []
-        for extents in batches:
-            batch = buffers.fill(spans_over(extents, model.vocab_size)[0])
-            errors.append(error(backend.run(forward, batch).clone(), forward(batch)))
-        name, limit = ("Reproducible logits", exact(rig)) if reproducible else ("Logits", WHOLE_MODEL)
-        yield Row(f"{name}, graphs against eager", torch.tensor(errors).max().item(), at_most=limit)
+    backend, blocks = loaded.backend, max(spans_over(extents)[1] for extents in batches)
+    pool = backend.new_pool(model.num_hidden_layers, model.num_key_value_heads, blocks, BLOCK_SIZE, model.head_size)
+    forward = partial(loaded.model.forward, pool.normal_())
+    buffers = BatchBuffers(most, blocks, BLOCK_SIZE, backend.tile_rows, rig.device)
+    backend.prepare(forward, buffers, most, rig.streams)
+    errors = []
+    for extents in batches:
+        batch = buffers.fill(spans_over(extents, model.vocab_size)[0])
+        errors.append(error(backend.run(forward, batch).clone(), forward(batch)))
+    return torch.tensor(errors).max().item()
 
 
 def split(rig: Rig) -> Iterator[Row]:

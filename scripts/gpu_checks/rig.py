@@ -7,6 +7,7 @@ import statistics
 import sys
 import tempfile
 import time
+import warnings
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
@@ -107,17 +108,21 @@ class Rig:
         self.on_gpu = device == "cuda"
         self.device = choose_device(EngineConfig.model_validate({"device": device}))
         self.driver = CudaDriver(self.device) if self.on_gpu else Driver()
-        self.card = self.driver.card
         if self.on_gpu:
             self.small = Model("Llama-3.2-1B", 2048, 8192, 16, 32, 8, tie_word_embeddings=True)
             self.large = Model("Llama-3.1-8B", 4096, 14336, 32, 32, 8)
             self.dtype, self.streams, self.context, self.prompt, self.steps = torch.bfloat16, 256, 1000, 4096, 128
         else:  # the interpreter's bfloat16 products are wrong
-            self.small = self.large = Model("tiny", 32, 32, 1, 2, 1, vocab_size=32)
-            self.dtype, self.streams, self.context, self.prompt, self.steps = torch.float16, 2, 4, 18, 3
+            warnings.filterwarnings("ignore", category=RuntimeWarning, module="triton")  # about padding and infinities
+            self.small = self.large = Model("tiny", 16, 32, 1, 1, 1, vocab_size=32)
+            self.dtype, self.streams, self.context, self.prompt, self.steps = torch.float16, 2, 4, 17, 2
+            self.driver.card = self.driver.card._replace(graph_rows=3, most_splits=2)
+        self.card = self.driver.card
 
     def backend(self, reproducible: bool = False, kv_dtype: torch.dtype | None = None) -> GpuBackend:
-        return GpuBackend(self.dtype, self.driver, kv_dtype, reproducible)
+        # A driver's graph memory cannot be used again once its graphs are gone.
+        driver = CudaDriver(self.device) if self.on_gpu else self.driver
+        return GpuBackend(self.dtype, driver, kv_dtype, reproducible)
 
     def settings(self, setup: Setup) -> EngineConfig:
         values = dict(load_format="dummy", disaggregate="always", prefix_caching=False, max_num_seqs=self.streams)

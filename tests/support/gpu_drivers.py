@@ -13,7 +13,19 @@ from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, 
 
 from splitserve.kernels.gpu.driver import Driver, Shared
 
-interpret = InterpretedFunction.run
+interpret, call_from_kernel = InterpretedFunction.run, InterpretedFunction.__call__
+patched_modules = set()
+
+
+def call_quickly(function, *arguments, **named):
+    """The interpreter patches Triton's language again at every call within a kernel, which takes most of its time."""
+    if function.fn.__module__ in patched_modules:
+        return function.rewrite()(*arguments, **named)
+    patched_modules.add(function.fn.__module__)
+    return call_from_kernel(function, *arguments, **named)
+
+
+InterpretedFunction.__call__ = call_quickly
 
 
 def launches_go_to(submit):
