@@ -28,7 +28,7 @@ from support.checkpoints import SMALL_MODEL
 from support.cluster import Cluster
 from support.fake_worker import FakeWorker
 
-USERS, REPLY_TOKENS = 16, 64
+USERS, REPLY_TOKENS = 16, 128
 TEXT = {"type": "string"}
 PERSON = {"name": TEXT, "age": {"type": "integer"}, "city": TEXT, "story": TEXT}
 PEOPLE = {"type": "array", "minItems": 20, "items": {"type": "object", "properties": PERSON, "required": [*PERSON]}}
@@ -44,7 +44,9 @@ def schema() -> None:
         began = time.monotonic()
         return sum(users.map(ask, range(USERS))) / (time.monotonic() - began)
 
-    with Cluster("HuggingFaceTB/SmolLM2-360M-Instruct", 0, 0, 1) as cluster, ThreadPoolExecutor(USERS) as users:
+    model, flags = "HuggingFaceTB/SmolLM2-360M-Instruct", ["--max-model-len", 2048, "--log-level", "warning"]
+    with Cluster(model, 0, 0, 1, flags) as cluster, ThreadPoolExecutor(USERS) as users:
+        throughput(structured_outputs={"json": PEOPLE})  # a worker builds its token trie for the first grammar
         pairs = [(throughput(ignore_eos=True), throughput(structured_outputs={"json": PEOPLE})) for _ in range(3)]
         free, held = map(statistics.median, zip(*pairs, strict=True))
         print(f"{USERS} users: {free:.0f} tokens/s free, {held:.0f} with a schema: {held / free:.0%}")

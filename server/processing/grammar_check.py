@@ -16,9 +16,11 @@ from pathlib import Path
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-SMALL_GRAMMAR = 4096  # characters
+# Each level of recursion takes one of these characters, and at most 4 KiB of stack.
+NESTING_MARKS = ":([{"
+FEW_MARKS = 400
 MAX_CPU_SECONDS = 2
-STACK_BYTES = 2 << 20  # a quarter of what a worker's thread has
+STACK_BYTES = 1 << 20  # half of the least that Linux gives a worker's thread
 
 
 class GrammarCheck:
@@ -29,7 +31,7 @@ class GrammarCheck:
 
     def _problem(self, grammar: str, scope: bytes) -> str:
         """Empty if there is none. `scope` only keys the cache, so that timing tells no tenant of another's schemas."""
-        if len(grammar) <= SMALL_GRAMMAR:
+        if sum(map(grammar.count, NESTING_MARKS)) <= FEW_MARKS:
             return _compile_error(self._tokenizer, grammar)
         trial = subprocess.run(self._command, input=grammar.encode(), capture_output=True)
         if trial.returncode < 0:

@@ -25,24 +25,26 @@ class Grammars:
     def build(self, constraint: Constraint | None, toolbox: Toolbox, scope: bytes) -> str | None:
         """Compiles the grammar once here, so that a bad one is refused before any worker sees it."""
         tools = [tool for tool in toolbox.offered if toolbox.only in (None, tool.name)]
-        if toolbox.choice == "required":
-            parts = {"calls": self._calls(tools, toolbox, "start: opening calls")}
-        elif constraint is not None and tools:
-            parts = {
-                "calls": self._calls(tools, toolbox, "start: opening calls | @answer"),
-                "answer": _lark(constraint),
-            }
-        elif constraint is not None:
-            parts = {"answer": _lark(constraint)}
-        elif any(tool.strict for tool in tools):
-            parts = {"calls": self._calls(tools, toolbox, self._text_or_calls())}
-        else:
+        promised = toolbox.choice == "required" or constraint is not None or any(tool.strict for tool in tools)
+        if not promised and (self._format.trained or not tools):
             return None
+        parts = self._parts(constraint, tools, toolbox)
         grammar = json.dumps({"grammars": [{"name": name, "lark_grammar": lark} for name, lark in parts.items()]})
-        if problem := self._check.problem(grammar, scope):
-            what, param = ("output format", "response_format") if "answer" in parts else ("tools' schemas", "tools")
-            raise invalid(f"Cannot enforce the {what}: {problem}", param)
-        return grammar
+        if not (problem := self._check.problem(grammar, scope)):
+            return grammar
+        if not promised:
+            return None
+        what, param = ("output format", "response_format") if "answer" in parts else ("tools' schemas", "tools")
+        raise invalid(f"Cannot enforce the {what}: {problem}", param)
+
+    def _parts(self, constraint: Constraint | None, tools: list[Tool], toolbox: Toolbox) -> dict[str, str]:
+        """Lark grammars by name. The first is the whole, and may refer to the other."""
+        if toolbox.choice == "required":
+            return {"calls": self._calls(tools, toolbox, "start: opening calls")}
+        if constraint is None:
+            return {"calls": self._calls(tools, toolbox, self._text_or_calls())}
+        calls = {"calls": self._calls(tools, toolbox, "start: opening calls | @answer")} if tools else {}
+        return calls | {"answer": _lark(constraint)}
 
     def _calls(self, tools: list[Tool], toolbox: Toolbox, start: str) -> str:
         """Adds to `start` the rules `opening`, for the first call's marker, and `calls`, for all that follows it."""

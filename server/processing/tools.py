@@ -22,6 +22,7 @@ class CallFormat:
     arguments_key: str = "arguments"
     id_length: int | None = None  # of the call ids that the template insists on
     parallel: bool = True  # whether a reply may hold several calls, unless the client says
+    trained: bool = True  # or else every call needs a grammar to come out well-formed
 
     def allows_parallel(self, toolbox: Toolbox) -> bool:
         return toolbox.only is None and (self.parallel if toolbox.parallel is None else toolbox.parallel)
@@ -35,19 +36,23 @@ ID_MARKER = "[CALL_ID]"
 # Qwen's XML calls have the same frame, and the parser tells the two bodies apart by their first character.
 HERMES = CallFormat("<tool_call>", "</tool_call>")
 # A model that was not trained to call tools does not know when to stop calling them.
-GENERIC = replace(HERMES, parallel=False)
+GENERIC = replace(HERMES, parallel=False, trained=False)
 LLAMA = CallFormat(arguments_key="parameters", parallel=False)  # its template takes one call per message
 MISTRAL_ARRAY = CallFormat("[TOOL_CALLS]", body="array", id_length=9)
 MISTRAL_NAMED = CallFormat("[TOOL_CALLS]", body="named", id_length=9)
 
-INSTRUCTIONS = """You can call these functions:
+# Small models copy the example, so it names a real tool; and they call again unless a result says what to do next.
+INSTRUCTIONS = """You are a helpful assistant with access to these tools:
+<tools>
 {tools}
+</tools>
 
-To call one, reply in exactly this form:
+When a tool can help with the request, call it by writing its name and arguments as JSON:
 <tool_call>
-{{"name": "the function's name", "arguments": {{"an argument's name": "its value"}}}}
+{{"name": "{name}", "arguments": {{{arguments}}}}}
 </tool_call>
-Its result will come back in <tool_response> tags. If you need no function, just answer."""
+Otherwise, answer directly."""
+AFTER_RESULTS = "If that is enough, now answer in plain words."
 
 
 def recognise(template: str) -> CallFormat | None:
@@ -75,13 +80,13 @@ def spell_out(messages: list[Message], tools: list[Tool]) -> list[Message]:
     plain: list[Message] = []
     for are_results, group in groupby(messages, lambda message: message.role == "tool"):
         if are_results:
-            plain.append(Message("user", _lines(f"<tool_response>\n{m.content}\n</tool_response>" for m in group)))
+            results = [f"<tool_response>\n{m.content}\n</tool_response>" for m in group]
+            plain.append(Message("user", _lines([*results, AFTER_RESULTS])))
         else:
             plain += [replace(m, content=_lines([m.content, *map(_written, m.calls)]), calls=()) for m in group]
     if not tools:
         return plain
-    listed = _lines(json.dumps(definition(tool)["function"], ensure_ascii=False) for tool in tools)
-    instructions = INSTRUCTIONS.format(tools=listed)
+    instructions = _instructions(tools)
     if plain[0].role == "system":
         return [replace(plain[0], content=f"{plain[0].content}\n\n{instructions}"), *plain[1:]]
     return [Message("system", instructions), *plain]
@@ -95,6 +100,13 @@ def parsed_arguments(call: Call) -> Json | str:
         return msgspec.json.decode(call.arguments or "{}", type=Json)
     except (msgspec.DecodeError, RecursionError):
         return call.arguments
+
+
+def _instructions(tools: list[Tool]) -> str:
+    listed = _lines(json.dumps(definition(tool)["function"], ensure_ascii=False) for tool in tools)
+    properties = (tools[0].parameters or {}).get("properties")
+    keys = properties if isinstance(properties, dict) else ()
+    return INSTRUCTIONS.format(tools=listed, name=tools[0].name, arguments=", ".join(f'"{key}": ...' for key in keys))
 
 
 def _written(call: Call) -> str:

@@ -143,7 +143,7 @@ REFUSED = [
     (CHAT, {"structured_outputs": {"regex": "a", "choice": ["a"]}}, "exactly one"),
     (CHAT, {"structured_outputs": {"grammar": RULE_CHAIN}}, "nests too deeply"),
     (CHAT, {"response_format": schema(REF_CHAIN)}, "nests too deeply"),
-    (CHAT, {"response_format": schema({"description": "x" * 5000, "type": "nonsense"})}, "nonsense"),
+    (CHAT, {"response_format": schema({"description": ":" * 5000, "type": "nonsense"})}, "nonsense"),
     (CHAT, {"messages": [{"role": "assistant", "tool_calls": [DEEP_CALL]}]}, "recursion"),
     (MESSAGES, {"messages": [user([{"type": "tool_result"}] * 1000)] * 5}, str(task.MAX_MESSAGES)),
     (COMPLETIONS, {"prompt": ""}, "empty"),

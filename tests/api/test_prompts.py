@@ -93,7 +93,7 @@ def test_developer_role_parts_and_null_content_drop_nothing(offline):
 def test_a_template_that_ignores_tools_is_told_about_them(offline):
     model = offline("smol")
     text = model.decode(model.request(messages=ROUND_TRIP, tools=[FORECAST]).prompt)
-    assert text.startswith("<|im_start|>system\nYou can call")
+    assert text.startswith("<|im_start|>system\nYou are a helpful assistant with access to these tools")
     assert "The weather to come" in text
     assert text.count('<tool_call>\n{"name": "forecast", "arguments": {"days": 2, "note": "é<"}}\n</tool_call>') == 2
     assert "<|im_start|>user\n<tool_response>\nNo\n</tool_response>" in text

@@ -144,6 +144,13 @@ def test_a_strict_tool_is_optional_but_its_arguments_are_not(offline, name):
     assert not allows(model, job, call({"text": 1}))
 
 
+def test_an_untrained_model_is_held_to_the_schemas_that_can_be_enforced(offline):
+    model, loose = offline("smol"), function("f", {"properties": {"a": {"type": "nonsense"}}})
+    assert not allows(model, model.job(**ASK), model.encode('Sure. <tool_call>\n{"name": "other"}'))
+    assert model.request(**ASK | {"tools": [loose]}).grammar is None
+    assert offline("hermes").request(**ASK).grammar is None
+
+
 def test_tools_and_an_output_format_allow_either(offline):
     model = offline("hermes")
     job = model.job(**ASK, response_format={"type": "json_object"})
@@ -165,7 +172,7 @@ def test_tools_and_an_output_format_allow_either(offline):
             '{"a":1,"b":2}',
             '{"b":3}',
         ),
-        ({"choice": [str(number) for number in range(2000)]}, "1999", "2000"),
+        ({"choice": [f"({number})" for number in range(2000)]}, "(1999)", "(2000)"),
         ({"regex": r"\d+/[a-c]"}, "12/b", "12/d"),
         ({"choice": ["sí", 'say "no"', "😀"]}, "😀", "say"),
         ({"grammar": 'start: "a" start "b" | "c"'}, "aacbb", "aacb"),
