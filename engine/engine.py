@@ -59,7 +59,7 @@ class Engine:
         self.receiver = Receiver(endpoint.dial, loaded.layout, self.scheduler, pages, endpoint.timeout)
         self.steps = self.tokens_computed = 0
         self._vocab_size = checkpoint.vocab_size
-        self._grammars = Grammars(checkpoint)
+        self.grammars = Grammars(checkpoint)
         self._times = StepTimes() if settings.disaggregate == "auto" else None
         self._overlap = backend.asynchronous
         self._launched = 0, 0.0  # the size of the step in flight, and when the device could start it
@@ -87,7 +87,7 @@ class Engine:
         elif request.grammar is None:
             self._begin(Generation(submit))
         else:
-            self._compiling[submit.ticket] = submit, self._grammars.matcher(request.grammar, request.cache_scope)
+            self._compiling[submit.ticket] = submit, self.grammars.matcher(request.grammar, request.cache_scope)
 
     def abort(self, ticket: int) -> None:
         if compiling := self._compiling.pop(ticket, None):
@@ -138,7 +138,7 @@ class Engine:
         )
 
     def close(self) -> None:
-        self._grammars.close()
+        self.grammars.close()
 
     def _begin(self, generation: Generation) -> None:
         if generation.reply.finish and not generation.unscored:

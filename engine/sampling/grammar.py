@@ -20,6 +20,10 @@ class Grammars:
         """A matcher at the grammar's start. A bad grammar gives one whose `is_error()` is true."""
         return self._thread.submit(lambda: self._compile(grammar, scope).deep_copy())
 
+    def warm_up(self) -> None:
+        """Building the tokenizer holds the GIL, which would stall every stream and the heartbeat."""
+        self._compile_anew('start: "a"', b"")
+
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
 
