@@ -25,7 +25,7 @@ from support.relay import RelayedWorker, relayed_workers
 from support.traffic import Answer, ask, mixed_request
 
 WAVE = 25
-PEER_TIMEOUT = 1
+PEER_TIMEOUT = 2
 FLAGS = ["--threads", 1, "--max-model-len", 1024, "--peer-timeout", PEER_TIMEOUT]
 SPLIT_FLAGS = [*FLAGS, "--disaggregate", "always", "--kv-cache-memory", "1MiB"]  # small enough to preempt
 FAULTS = ["kill", "terminate", "freeze", "cut router link", "stall router link"]
@@ -71,7 +71,7 @@ def draw_faults(rng: random.Random, workers: list[RelayedWorker]) -> list[Fault]
         Fault(
             kind=rng.choice(FAULTS + KV_FAULTS * (victim.process.name == "prefill")),
             victim=victim,
-            seconds=rng.choice([0.3, 2, 2]) * PEER_TIMEOUT,
+            seconds=rng.choice([0.15, 1.4, 1.4]) * PEER_TIMEOUT,
             after_events=rng.randint(1, 150),
             after_bytes=rng.randint(0, 100_000),
         )
@@ -137,6 +137,8 @@ def disturb(cluster: Cluster, workers: list[RelayedWorker], bodies: dict, expect
 def report(cluster: Cluster, tally: Tally, requests: int) -> None:
     failovers, moves = (cluster.metric(f"splitserve_{name}_total") for name in ("failovers", "moves"))
     broken = sum(process.log.count("the transfer from worker") for process in cluster.processes)
+    if tally.lost:
+        print(*re.findall(r".* (?:joined|left).*", cluster.router.log), sep="\n")
     print("faults:", ", ".join(f"{count} {kind}" for kind, count in sorted(tally.faults.items())))
     print(f"{failovers:.0f} failovers, {moves:.0f} moves, {broken} broken transfers")
     print(f"{requests} requests, {tally.lost} lost, {tally.different} different")

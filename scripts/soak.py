@@ -21,7 +21,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 
 from support.checkpoints import write_tiny_llama
 from support.cluster import Cluster, Process
-from support.traffic import ask, mixed_request, random_prompt, schema_format
+from support.traffic import ask, mixed_request, random_prompt
 
 # The pool is small, so that it is full and evicting long before the warm-up ends.
 FLAGS = ["--disaggregate", "always", "--threads", 1, "--max-model-len", 1024, "--kv-cache-memory", "1MiB"]
@@ -46,10 +46,10 @@ def usage_of(process: Process) -> Usage:
 
 
 def reach_high_water(cluster: Cluster) -> None:
-    """A worker takes memory once for its first grammar and its widest logits, which a prefill worker seldom meets."""
+    """A worker takes memory once for its widest logits, which a prefill worker seldom meets."""
     for max_tokens in (1, 2):  # run whole on the prefill workers, and on the decode workers
         body = dict(prompt=[random_prompt(f"{max_tokens} {n}", 600) for n in range(8)], max_tokens=max_tokens)
-        ask(cluster, body | dict(echo=True, logprobs=1, response_format=schema_format()))
+        ask(cluster, body | dict(echo=True, logprobs=1))
 
 
 def send(cluster: Cluster, seed: int) -> None:

@@ -88,7 +88,9 @@ def test_no_block_leaks_when_200_clients_leave_at_random_moments(cluster, thread
         cluster.metric("splitserve_requests_total", outcome="aborted"),
     )
     list(threads.map(visit, range(200)))
+    left_at = time.monotonic()
     cluster.wait_clean(10)
+    print(f"clean after {time.monotonic() - left_at:.2f} s")
     assert received() and cluster.metric("splitserve_requests_total", outcome="aborted") - before >= 50
 
 
