@@ -18,6 +18,7 @@ from ..interface import Matrix
 from .activations import Norm, gate, silu
 
 FEW_ROWS, SOME_ROWS = 16, 128
+MOST_REGISTERS = 255  # left to choose, the assembler may spill to fit more programs
 BAND = tl.constexpr(8)  # row tiles that run together, so that the L2 cache serves both operands
 
 
@@ -72,7 +73,7 @@ def with_triton(x: Tensor | Norm, matrix: Matrix, residual: Tensor | None, dtype
         source, scales, matrix.weight, matrix.bias, result, rows, epsilon,
         INPUTS=inputs, OUTPUTS=matrix.outputs, GATED=matrix.gated, ADD=residual is not None,
         ROWS=shape.rows, COLUMNS=shape.outputs, STEP=shape.inputs,
-        num_warps=shape.warps, num_stages=shape.stages, enable_fp_fusion=False,
+        num_warps=shape.warps, num_stages=shape.stages, enable_fp_fusion=False, maxnreg=MOST_REGISTERS,
     )  # fmt: skip
     return result
 

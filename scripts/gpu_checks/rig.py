@@ -18,6 +18,7 @@ import msgspec
 import torch
 import zmq
 from msgspec import Struct
+from tokenizers import Tokenizer, decoders, models
 
 from splitserve.configs.checkpoint import Checkpoint
 from splitserve.configs.settings import EngineConfig, LinkConfig, ModelConfig, WorkerConfig
@@ -117,7 +118,12 @@ class Rig:
             self.small = self.large = Model("tiny", 16, 32, 1, 1, 1, vocab_size=32)
             self.dtype, self.streams, self.context, self.prompt, self.steps = torch.float16, 2, 4, 17, 2
             self.driver.card = self.driver.card._replace(graph_rows=3, most_splits=2)
-        self.card = self.driver.card
+        self.card, self._folder = self.driver.card, tempfile.TemporaryDirectory()
+        # Prompts are ids, but a worker's warm-up compiles a grammar.
+        tokenizer = Tokenizer(models.BPE({"a": 0}, []))
+        tokenizer.decoder = decoders.ByteLevel()
+        tokenizer.add_special_tokens(["<|endoftext|>"])
+        tokenizer.save(f"{self._folder.name}/tokenizer.json")
 
     def backend(self, reproducible: bool = False, kv_dtype: torch.dtype | None = None) -> GpuBackend:
         # A driver's graph memory cannot be used again once its graphs are gone.
@@ -132,12 +138,10 @@ class Rig:
     def load(self, setup: Setup) -> Loaded:
         gc.collect()
         torch.cuda.empty_cache()
-        with tempfile.TemporaryDirectory() as folder:
-            config = msgspec.structs.asdict(setup.model) | {"architectures": ["LlamaForCausalLM"]}
-            Path(folder, "config.json").write_bytes(msgspec.json.encode(config))
-            Path(folder, "tokenizer.json").write_text("{}")
-            checkpoint = Checkpoint.open(ModelConfig(model=folder, max_model_len=2 * self.prompt))
-            return load(checkpoint, self.settings(setup), self.backend(setup.reproducible))
+        config = msgspec.structs.asdict(setup.model) | {"architectures": ["LlamaForCausalLM"]}
+        Path(self._folder.name, "config.json").write_bytes(msgspec.json.encode(config))
+        checkpoint = Checkpoint.open(ModelConfig(model=self._folder.name, max_model_len=2 * self.prompt))
+        return load(checkpoint, self.settings(setup), self.backend(setup.reproducible))
 
     @contextmanager
     def engine(self, setup: Setup) -> Iterator["Client"]:
