@@ -21,6 +21,7 @@ from .protocol.messages import Heartbeat, Output, Report, Role, Status, ToWorker
 from .protocol.sockets import Sockets
 from .pulse import Pulse
 from .router_link import RouterLink
+from .speculation.small_copy import CopyMaker
 from .transfer.endpoint import Endpoint
 from .warm_up import warm_up
 
@@ -42,14 +43,15 @@ def serve(model: ModelConfig, settings: EngineConfig, link: LinkConfig, worker: 
         loaded = load(checkpoint, settings)
         with closing(Engine(loaded, settings, endpoint)) as engine, torch.inference_mode():
             warm_up(engine)
+            engine.grammars.warm_up()
             gc.freeze()  # a full collection over the imported libraries would stall a step
             log.info("Worker %s is ready: %s, %d blocks", engine.info.id, engine.info.arithmetic, loaded.blocks)
-            Worker(engine, loaded.backend, links, worker.role).run()
+            Worker(engine, loaded.backend, links, worker.role, CopyMaker(loaded, settings, engine)).run()
 
 
 class Worker:
-    def __init__(self, engine: Engine, backend: Backend, links: list[RouterLink], role: Role) -> None:
-        self._engine, self._backend, self._links = engine, backend, links
+    def __init__(self, engine: Engine, backend: Backend, links: list[RouterLink], role: Role, copy: CopyMaker) -> None:
+        self._engine, self._backend, self._links, self._copy = engine, backend, links, copy
         self._role: Role = role
         self._draining = self._leaving = False
         self._owners: dict[int, RouterLink] = {}
@@ -66,6 +68,8 @@ class Worker:
             self._report(outputs, ended=scheduler.departures != departures)
             pause = self._pulse.beat_if_due()
             if (engine.steps, scheduler.departures) == (steps, departures):
+                if self._role != "prefill":
+                    self._copy.tend()
                 self._wait(0 if engine.expecting else pause)
             elif engine.receiver.waiting and self._backend.crowded:
                 self._wait(min(pause, COURTESY * (time.monotonic() - started)))

@@ -44,6 +44,11 @@ def pool_blocks(settings: EngineConfig, device: torch.device, weight_bytes: int,
     return budget // plan.block_bytes
 
 
+def has_room(worker_bytes: int) -> bool:
+    """Whether a CPU worker of this size leaves the host enough for another's pool."""
+    return worker_bytes <= (1 - CPU_POOL_SHARE) * _host_memory()
+
+
 def _host_memory() -> int:
     limit = Path("/sys/fs/cgroup/memory.max")
     stated = limit.read_text().strip() if limit.exists() else "max"

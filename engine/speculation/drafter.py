@@ -15,15 +15,15 @@ from .costs import Costs
 from .proposer import HitRate
 
 LONGEST_DRAFT = 8
-HANDICAP = 0.6  # a draft is firm if it still wins with its logit this much lower
+HANDICAP = 0.3  # a draft is firm if it still wins with its logit this much lower
 
 
 @dataclass
 class Record:
     """How one stream's drafts have fared."""
 
-    overall: HitRate = field(default_factory=lambda: HitRate(0.8))
-    by_firmness: tuple[HitRate, HitRate] = field(default_factory=lambda: (HitRate(0.55), HitRate(0.93)))
+    overall: HitRate = field(default_factory=lambda: HitRate(0.85))
+    by_firmness: tuple[HitRate, HitRate] = field(default_factory=lambda: (HitRate(0.55), HitRate(0.96)))
     start: int = 0  # the position of the latest drafts
     drafts: list[int] = field(default_factory=list)
     firm: list[bool] = field(default_factory=list)
