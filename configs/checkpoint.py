@@ -45,6 +45,19 @@ class Checkpoint:
         return self.read_json("config.json")
 
     @cached_property
+    def text_config(self) -> dict[str, Any]:
+        """The language model's fields, which a multimodal checkpoint nests and may leave to transformers' defaults."""
+        if not isinstance(inner := self.config.get("text_config"), dict):
+            return self.config
+        if not {"vocab_size", "max_position_embeddings"} <= inner.keys():
+            from transformers import CONFIG_MAPPING
+
+            defaults = CONFIG_MAPPING[inner["model_type"]] if inner.get("model_type") in CONFIG_MAPPING else None
+            inner = {key: getattr(defaults, key, None) for key in ("vocab_size", "max_position_embeddings")} | inner
+        whole = ("architectures", "tie_word_embeddings", "dtype", "torch_dtype")
+        return self.config | inner | {key: self.config[key] for key in whole if self.config.get(key) is not None}
+
+    @cached_property
     def generation_config(self) -> dict[str, Any]:
         return self.read_json("generation_config.json")
 
@@ -81,7 +94,7 @@ class Checkpoint:
         return paths if all(path.is_file() for path in paths) else None
 
     def _required(self, key: str) -> int:
-        if not isinstance(value := self.config.get(key), int):
+        if not isinstance(value := self.text_config.get(key), int):
             kind = self.config.get("model_type", "unknown")
             raise StartupError(f"{self.settings.model} ({kind}) is not supported: its config.json has no {key}")
         return value

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 from torch import Tensor
 
-from ..kernels.batch import BatchBuffers
+from ..kernels.batch import BatchBuffers, side_by_side
 from ..kernels.interface import Download
 from .cache.pages import Pages
 from .generation import Generation
@@ -31,9 +31,11 @@ class Runner:
     def __init__(self, loaded: Loaded, pages: Pages, scheduler: Scheduler) -> None:
         self._backend, self._pages = loaded.backend, pages
         self._forward = partial(loaded.model.forward, pages.settled())
-        table = min(scheduler.max_sequences, scheduler.max_tokens) * blocks_for(loaded.checkpoint.max_model_len)
+        groups = loaded.plan.groups
+        longest = max(blocks_for(loaded.checkpoint.max_model_len), *(2 * group.width for group in groups))
+        table = min(scheduler.max_sequences, scheduler.max_tokens) * longest
         self.buffers = BatchBuffers(
-            scheduler.max_tokens, table, BLOCK_SIZE, self._backend.tile_rows, self._backend.device
+            scheduler.max_tokens, table, BLOCK_SIZE, self._backend.tile_rows, self._backend.device, len(groups)
         )
         self.flight: Flight | None = None
 
@@ -44,9 +46,10 @@ class Runner:
     def run(self, chunks: list[Chunk]) -> Tensor:
         """Writes the chunks' KV, and returns the logits that they asked for."""
         self._pages.settled()
+        tables = [side_by_side([table.blocks for table in chunk.sequence.tables]) for chunk in chunks]
         spans = [
-            (c.sequence.tokens[c.start : c.end] + c.drafts, c.start, c.sequence.tables[0].blocks, c.outputs)
-            for c in chunks
+            (c.sequence.tokens[c.start : c.end] + c.drafts, c.start, blocks, c.outputs, len(c.drafts))
+            for c, blocks in zip(chunks, tables, strict=True)
         ]
         return self._backend.run(self._forward, self.buffers.fill(spans, self.flight.tokens if self.flight else None))
 

@@ -3,11 +3,19 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import NamedTuple, Self
 
+import torch
 from torch import Tensor
 
 from ..kernels.interface import Matrix, Quantized
+
+
+class Turns(NamedTuple):
+    """Picks one of two matrices that take turns in a tensor, `rows` at a time."""
+
+    rows: int
+    which: int
 
 
 @dataclass(frozen=True)
@@ -17,14 +25,22 @@ class Parameter:
     parts: tuple[tuple[str, tuple[int, ...]], ...]  # name and shape
     gated: bool = False
     quantizable: bool = field(default=False, repr=False)
+    turns: Turns | None = None  # in the first part
 
     @property
     def name(self) -> str:
-        return self.parts[0][0]
+        return self.parts[0][0] + (f"[{self.turns.which}]" if self.turns else "")
 
     @property
     def elements(self) -> int:
-        return sum(math.prod(shape) for _, shape in self.parts)
+        sizes = [math.prod(shape) for _, shape in self.parts]
+        return sum(sizes) - (sizes[0] // 2 if self.turns else 0)
+
+    def assemble(self, read: Callable[[str, tuple[int, ...]], Tensor]) -> Tensor:
+        first, *rest = (read(name, shape) for name, shape in self.parts)
+        if self.turns:
+            first = first.unflatten(0, (-1, 2, self.turns.rows))[:, self.turns.which].flatten(0, 1)
+        return torch.cat([first, *rest])
 
 
 @dataclass(frozen=True)
@@ -41,11 +57,23 @@ class Weights:
     def vector(self, module: str, size: int) -> Tensor:
         return self.provide(self._stack({module: size}, "weight"))
 
-    def matrix(self, modules: dict[str, int], inputs: int, bias: bool = False, gated: bool = False) -> Matrix:
+    def tensor(self, name: str, *shape: int) -> Tensor:
+        """A float32 tensor that is not a matrix."""
+        return self.provide(Parameter(((self.prefix + name, shape),)))
+
+    def matrix(
+        self,
+        modules: dict[str, int],
+        inputs: int,
+        bias: bool = False,
+        gated: bool = False,
+        turns: Turns | None = None,
+        quantizable: bool = True,
+    ) -> Matrix:
         """Fuses linear modules, given with their output widths, into one product."""
-        parameter = replace(self._stack(modules, "weight", inputs), gated=gated, quantizable=True)
+        parameter = Parameter(self._stack(modules, "weight", inputs).parts, gated, quantizable, turns)
         weight, biases = self.provide(parameter), self.provide(self._stack(modules, "bias")) if bias else None
-        outputs = sum(modules.values()) // (2 if gated else 1)
+        outputs = parameter.elements // inputs // (2 if gated else 1)
         return Matrix(weight, outputs, gated, biases, self.quantized.get(parameter.name))
 
     def _stack(self, modules: dict[str, int], kind: str, *inputs: int) -> Parameter:

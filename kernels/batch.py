@@ -2,9 +2,9 @@
 
 from array import array
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -17,8 +17,19 @@ class Span(NamedTuple):
 
     tokens: Sequence[int]  # -1 - i stands for the token that row i of the step before is still drawing
     start: int  # the position of the first
-    blocks: "array[int]"  # int32; the sequence's blocks, at least up to the last token's
+    blocks: "array[int]"  # int32; the sequence's tables `side_by_side`, at least up to the last token's block
     outputs: int  # how many tokens, counted from the end, need logits
+    drafts: int = 0  # how many, counted from the end, are guesses that must leave no trace in a recurrent state
+
+
+def side_by_side(tables: Sequence["array[int]"]) -> "array[int]":
+    """One table for each cache group, as [entries, groups]. Padding them to one length lets all groups share tiles."""
+    if len(tables) == 1:
+        return tables[0]
+    joined = array("i", [0]) * (len(tables) * max(map(len, tables)))
+    for group, table in enumerate(tables):
+        joined[group : len(table) * len(tables) : len(tables)] = table
+    return joined
 
 
 class Sizes(NamedTuple):
@@ -34,76 +45,119 @@ class Batch:
 
     tokens: Tensor  # [rows]
     positions: Tensor  # [rows]
-    slots: Tensor  # [rows]: block * block size + offset, where the row's key and value go
-    blocks: Tensor  # every span's blocks, end to end
+    group_slots: Tensor  # [groups, rows]: block * block size + offset, where the row's key and value go
+    group_blocks: Tensor  # [groups, entries]: every span's blocks, end to end
     tiles: Tensor  # [tiles, 4], covering every row
     output_rows: Tensor  # [outputs]: the rows that need logits
     output_tiles: Tensor  # [tiles, 4], covering those rows, numbered as `output_rows` orders them
+    runs: Tensor  # [spans, 5]: each span as one uncut tile, then how many of its rows a recurrent state keeps
+    group: int = 0  # whose slots and blocks kernels see
+
+    def of_group(self, group: int) -> Self:
+        return replace(self, group=group)
+
+    @property
+    def slots(self) -> Tensor:
+        return self.group_slots[self.group]
+
+    @property
+    def blocks(self) -> Tensor:
+        return self.group_blocks[self.group]
 
     @property
     def sizes(self) -> Sizes:
         return Sizes(self.tokens.shape[0], self.tiles.shape[0], self.output_rows.shape[0], self.output_tiles.shape[0])
 
 
-# What follows each field's end in its buffer: rows that have no slot, and tiles that have no rows.
-_BLANKS = 0, 0, -1, 0, 0, 0, 0
+# Tokens, positions, output rows, tiles, output tiles and runs: how many numbers an item has.
+_WIDTHS = 1, 1, 1, 4, 4, 5
+_NO_SLOT = -1
 
 
 class BatchBuffers:
-    """Builds each batch at the same addresses, so that a recorded forward pass can be replayed on the next."""
+    """Builds each batch at the same addresses, so that a recorded forward pass can be replayed on the next.
 
-    def __init__(self, max_rows: int, max_blocks: int, block_size: int, tile_rows: int, device: torch.device) -> None:
-        self._block_size, self._tile_rows = block_size, tile_rows
-        sizes = [max_rows, max_rows, max_rows, max_rows, 4 * max_rows, 4 * max_rows, max_blocks]
-        self._host = torch.tensor(_BLANKS, dtype=torch.int32).repeat_interleave(torch.tensor(sizes))
+    Past a batch's end come blanks: rows that have no slot, and tiles and runs that have no rows.
+    """
+
+    def __init__(
+        self, max_rows: int, max_blocks: int, block_size: int, tile_rows: int, device: torch.device, groups: int = 1
+    ) -> None:
+        self._block_size, self._tile_rows, self._groups = block_size, tile_rows, groups
+        self._max_rows, self._max_blocks = max_rows, max_blocks
+        *self._offsets, self._slots_at = np.cumsum([0, *(max_rows * width for width in _WIDTHS)]).tolist()
+        self._blocks_at = self._slots_at + groups * max_rows
+        self._host = torch.zeros(self._blocks_at + groups * max_blocks, dtype=torch.int32)
+        self._host_slots = self._host[self._slots_at : self._blocks_at].fill_(_NO_SLOT).view(groups, -1).numpy()
+        self._host_blocks = self._host[self._blocks_at :].view(groups, -1).numpy()
         self._device = self._host.to(device)
-        self._offsets = np.cumsum([0, *sizes[:-1]]).tolist()
-        self._lengths = [0] * len(sizes)
+        self._lengths = [0] * len(_WIDTHS)
         self._send: Callable[[Tensor, Tensor], object] = Tensor.copy_
 
     def send_with(self, send: Callable[[Tensor, Tensor], object]) -> None:
-        """`send(target, source)` will make each batch's one copy to the device, and must not keep `source`."""
+        """`send(target, source)` will make each batch's copies to the device, and must not keep `source`."""
         self._device, self._send = self._device.clone(), send
 
     def padded(self, sizes: Sizes) -> Batch:
         """Whichever batch was built last, followed by blanks up to these sizes."""
         rows, tiles, outputs, output_tiles = sizes
-        return self._view([rows, rows, rows, outputs, 4 * tiles, 4 * output_tiles, len(self._host) - self._offsets[-1]])
+        return self._view([rows, rows, outputs, 4 * tiles, 4 * output_tiles, 5 * tiles], self._max_blocks)
 
     def built(self, batch: Batch) -> bool:
         return batch.tokens.data_ptr() == self._device.data_ptr()
 
-    def fill(self, spans: Sequence[tuple[Sequence[int], int, "array[int]", int]], drawn: Tensor | None = None) -> Batch:
+    def fill(
+        self, spans: Sequence[tuple[Sequence[int], int, "array[int]", int, int]], drawn: Tensor | None = None
+    ) -> Batch:
         """`spans` are `Span`s, and `drawn` holds the tokens that their negative ones stand for."""
-        tokens, starts, tables, outputs = zip(*spans, strict=True)
-        counts, sizes, starts, outputs = np.array([[*map(len, tokens)], [*map(len, tables)], starts, outputs])
-        blocks, table_starts = np.frombuffer(b"".join(tables), np.int32), sizes.cumsum() - sizes
+        tokens, starts, tables, outputs, drafts = zip(*spans, strict=True)
+        numbers = np.array([[*map(len, tokens)], [*map(len, tables)], starts, outputs, drafts])
+        counts, sizes, starts, outputs, drafts = numbers
+        blocks = np.frombuffer(b"".join(tables), np.int32).reshape(-1, self._groups).T
+        table_starts = (sizes.cumsum() - sizes) // self._groups
         owners, places = _enumerate(counts)
         positions = starts[owners] + places
-        slots = blocks[table_starts[owners] + positions // self._block_size] * self._block_size
+        slots = blocks.take(table_starts[owners] + positions // self._block_size, 1) * self._block_size
         slots += positions % self._block_size
         wanted = np.flatnonzero(places >= (counts - outputs)[owners])
         tiles = self._cut(counts, starts, table_starts)
         output_tiles = self._cut(outputs, starts + counts - outputs, table_starts)
+        runs = np.array([counts.cumsum() - counts, counts, starts, table_starts, counts - drafts]).T.ravel()
 
-        fields = [[*chain.from_iterable(tokens)], positions, slots, wanted, tiles, output_tiles, blocks]
-        host, lengths = self._host.numpy(), [*map(len, fields)]
-        for offset, field, stale, blank in zip(self._offsets, fields, self._lengths, _BLANKS, strict=True):
-            host[offset : offset + len(field)] = field
-            if stale > len(field):
-                host[offset + len(field) : offset + stale] = blank
-        self._lengths, batch = lengths, self._view(lengths)
-        if self._device is not self._host:
-            used = self._offsets[-1] + len(blocks)
-            self._send(self._device[:used], self._host[:used])
+        batch = self._write(
+            [[*chain.from_iterable(tokens)], positions, wanted, tiles, output_tiles, runs], slots, blocks
+        )
         if drawn is not None:
             given = batch.tokens
             given.copy_(torch.where(given < 0, drawn.index_select(0, (~given).clamp_(min=0)), given))
         return batch
 
-    def _view(self, lengths: list[int]) -> Batch:
-        views = [self._device[offset : offset + length] for offset, length in zip(self._offsets, lengths, strict=True)]
-        return Batch(views[0], views[1], views[2], views[6], views[4].view(-1, 4), views[3], views[5].view(-1, 4))
+    def _write(
+        self, fields: Sequence[list[int] | NDArray[np.integer]], slots: NDArray[np.integer], blocks: NDArray[np.integer]
+    ) -> Batch:
+        host, rows, entries = self._host.numpy(), slots.shape[1], blocks.shape[1]
+        for offset, field, stale in zip(self._offsets, fields, self._lengths, strict=True):
+            host[offset : offset + len(field)] = field
+            if stale > len(field):
+                host[offset + len(field) : offset + stale] = 0
+        self._host_slots[:, :rows], self._host_slots[:, rows : self._lengths[0]] = slots, _NO_SLOT
+        self._host_blocks[:, :entries] = blocks
+        self._lengths = [*map(len, fields)]
+        if self._device is not self._host:
+            for start in range(self._blocks_at, len(host), self._max_blocks):
+                used = slice(start if start > self._blocks_at else 0, start + entries)
+                self._send(self._device[used], self._host[used])
+        return self._view(self._lengths, entries)
+
+    def _view(self, lengths: list[int], entries: int) -> Batch:
+        view = self._device.as_strided
+        tokens, positions, wanted, tiles, output_tiles, runs = (
+            view((length,), (1,), offset) if width == 1 else view((length // width, width), (width, 1), offset)
+            for offset, length, width in zip(self._offsets, lengths, _WIDTHS, strict=True)
+        )
+        slots = view((self._groups, lengths[0]), (self._max_rows, 1), self._slots_at)
+        blocks = view((self._groups, entries), (self._max_blocks, 1), self._blocks_at)
+        return Batch(tokens, positions, slots, blocks, tiles, wanted, output_tiles, runs)
 
     def _cut(
         self, counts: NDArray[np.int64], starts: NDArray[np.int64], tables: NDArray[np.int64]

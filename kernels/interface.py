@@ -17,6 +17,9 @@ from torch import Tensor
 
 from .batch import Batch, BatchBuffers
 
+DELTA_TAPS = 4  # of a delta net's convolution
+Activation = Literal["gelu", "sigmoid"]
+GELU_TERMS = math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi)  # gelu(x) = x * sigmoid(a * x + b * x**3)
 Scheme = Literal["int8", "fp8", "int6"]
 WEIGHT_BITS: dict[Scheme, int] = {"int8": 8, "fp8": 8, "int6": 6}
 
@@ -45,6 +48,46 @@ class HeadNorms(NamedTuple):
     query: Tensor  # [head_dim] float32
     key: Tensor  # [head_dim] float32
     epsilon: float
+
+
+class DeltaNet(NamedTuple):
+    """A gated delta net's parameters, all float32. Every head has one size, a power of two.
+
+    A row of its input holds queries, keys and values (the convolved channels), output gates as wide as the values,
+    then a write strength for each value head, then a pace for each.
+    """
+
+    taps: Tensor  # [DELTA_TAPS, channels], oldest input first
+    rates: Tensor  # [value_heads]: a state is scaled by exp(rate * softplus(pace + bias)) at each token
+    biases: Tensor  # [value_heads]
+    norm: Tensor  # [head size]
+    epsilon: float
+    key_heads: int
+    value_heads: int
+    state_blocks: int
+
+    @property
+    def channels(self) -> int:
+        return self.taps.shape[1]
+
+
+class Experts(NamedTuple):
+    """Gated MLPs without biases. Each matrix stacks all the experts' rows; widths are multiples of 64."""
+
+    gate_up: Matrix
+    down: Matrix
+    routed: int
+    chosen: int  # for each row: those with the highest scores, and the lowest index among equals
+    renormalise: bool  # whether shares are a softmax over the chosen experts' scores, or over all
+    shared: bool  # whether one more expert takes every row, with the sigmoid of its score as its share
+
+    @property
+    def count(self) -> int:
+        return self.routed + self.shared
+
+    @property
+    def per_row(self) -> int:
+        return self.chosen + self.shared
 
 
 class Draws(NamedTuple):
@@ -169,6 +212,14 @@ class Backend(ABC):
         """RMS norm of the residual stream; `weight` is float32."""
 
     @abstractmethod
+    def add_norm(self, x: Tensor, weight: Tensor, epsilon: float, residual: Tensor) -> Tensor:
+        """`residual`, which may be overwritten, plus the RMS norm of a `linear`'s result."""
+
+    @abstractmethod
+    def gate(self, x: Tensor, gates: Tensor, activation: Activation) -> Tensor:
+        """`x * activation(gates)`, for a `linear` to take. `gates` comes from a `linear`."""
+
+    @abstractmethod
     def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
         """`x` comes from `norm`, `attend` or a gated `linear`. A `residual` is added, and may be overwritten."""
 
@@ -199,6 +250,18 @@ class Backend(ABC):
         With a `window`, a token sees itself and the window - 1 before it. Entries of `blocks` that lie wholly before
         a tile's window are valid block numbers, whose pages may hold anything.
         """
+
+    @abstractmethod
+    def delta_net(self, x: Tensor, net: DeltaNet, pages: Tensor, batch: Batch) -> Tensor:
+        """Scans each of `batch.runs`, and returns every row's outputs for a `linear` to take.
+
+        A run's table lists `net.state_blocks` blocks to read its state from, unless it starts at position 0, then as
+        many to write the state to as it is after the rows to keep, unless there are none.
+        """
+
+    @abstractmethod
+    def mix_experts(self, x: Tensor, scores: Tensor, experts: Experts, residual: Tensor) -> Tensor:
+        """Adds each row's experts, in index order, to `residual`, which may be overwritten. `scores` are `logits`."""
 
     @abstractmethod
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from .batch import Batch
-from .interface import Backend, Draws, HeadNorms, Matrix, Scores
+from .interface import DELTA_TAPS, Activation, Backend, DeltaNet, Draws, Experts, HeadNorms, Matrix, Scores
 
 WORD = 0xFFFFFFFF
 
@@ -36,6 +36,12 @@ class ReferenceBackend(Backend):
 
     def norm(self, hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         return functional.rms_norm(hidden.float(), weight.shape, weight, epsilon)
+
+    def add_norm(self, x: Tensor, weight: Tensor, epsilon: float, residual: Tensor) -> Tensor:
+        return residual + self.norm(x, weight, epsilon)
+
+    def gate(self, x: Tensor, gates: Tensor, activation: Activation) -> Tensor:
+        return x * (functional.gelu(gates, approximate="tanh") if activation == "gelu" else gates.sigmoid())
 
     def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
         result = functional.linear(x.float(), matrix.weight.float(), matrix.bias)
@@ -84,6 +90,41 @@ class ReferenceBackend(Backend):
                 heads[:, row : row + rows], keys, values, visible, scale=scale, enable_gqa=True
             )
         return result.transpose(0, 1).flatten(1)
+
+    def delta_net(self, x: Tensor, net: DeltaNet, pages: Tensor, batch: Batch) -> Tensor:
+        dim, heads, history = len(net.norm), net.value_heads, DELTA_TAPS - 1
+        inputs, gates, strengths, paces = x.float().split([net.channels, heads * dim, heads, heads], dim=1)
+        strengths, decays = strengths.sigmoid(), (net.rates * functional.softplus(paces + net.biases)).exp()
+        words, sizes = pages.view(torch.float32).transpose(0, 1), [heads * dim * dim, history * net.channels]
+        result = torch.empty(len(x), heads, dim)
+        for first, rows, position, table, kept in batch.runs.tolist():
+            source, target = batch.blocks[table : table + 2 * net.state_blocks].chunk(2)
+            saved = words[source].contiguous() if position else torch.zeros(words[source].shape)
+            matrices, latest = saved.view(-1)[: sum(sizes)].split(sizes)
+            state = matrices.view(heads, dim, dim)
+            padded = torch.cat([latest.view(history, -1), inputs[first : first + rows]])
+            for step, row in enumerate(range(first, first + rows)):
+                mixed = functional.silu((padded[step : step + DELTA_TAPS] * net.taps).sum(0)).view(-1, dim)
+                units = mixed[:-heads] * (mixed[:-heads].square().sum(1, keepdim=True) + 1e-6).rsqrt()
+                query, key = units.repeat_interleave(heads // net.key_heads, 0)[..., None].chunk(2)
+                state *= decays[row, :, None, None]
+                state += key * ((mixed[-heads:] - (state * key).sum(1)) * strengths[row, :, None])[:, None]
+                result[row] = (state * query).sum(1) * dim**-0.5
+                if step + 1 == kept:
+                    latest.copy_(padded[kept : kept + history].flatten())
+                    words[target] = saved
+        return self.norm(result, net.norm, net.epsilon).flatten(1) * functional.silu(gates)
+
+    def mix_experts(self, x: Tensor, scores: Tensor, experts: Experts, residual: Tensor) -> Tensor:
+        routed = scores[:, : experts.routed]
+        ranks = routed.argsort(descending=True, stable=True).argsort()
+        shares = routed.softmax(1) * (ranks < experts.chosen)
+        if experts.renormalise:
+            shares /= shares.sum(1, keepdim=True)
+        shares = torch.cat([shares, scores[:, experts.routed :].sigmoid()], dim=1)
+        inner = self.linear(x, experts.gate_up).unflatten(1, (experts.count, -1))
+        down = experts.down.weight.float().unflatten(0, (experts.count, -1))
+        return residual + torch.einsum("re,rei,eoi->ro", shares, inner, down)
 
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:
         ids = torch.arange(logits.shape[1], device=logits.device)

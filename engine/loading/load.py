@@ -66,7 +66,7 @@ def load(checkpoint: Checkpoint, settings: EngineConfig, backend: Backend | None
     scheme = settings.quantization
     division = Division.of(parameters, scheme, config.tie_word_embeddings)
     weight_bytes = division.plain_bytes(dtype.itemsize) + division.quantized_bytes
-    plan = CachePlan.build(config.layer_kinds, config.kv_heads, config.head_size, kv_dtype.itemsize)
+    plan = config.cache_plan(kv_dtype.itemsize)
     blocks = pool_blocks(settings, device, weight_bytes, plan, checkpoint.max_model_len)
 
     source = DummySource(device) if settings.load_format == "dummy" else SafetensorsSource(checkpoint.weight_files())

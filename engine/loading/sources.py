@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ...configs.errors import StartupError
 from .disk_cache import cached_file
+from .layouts import locate
 
 
 class SafetensorsSource:
@@ -19,11 +20,11 @@ class SafetensorsSource:
         self.digest = hashlib.sha256(b"".join(_file_digest(file) for file in files)).hexdigest()[:16]
 
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        if name not in self._homes:
+        if (found := locate(name, shape, self._homes)) is None:
             raise StartupError(f"the weights in {self._files[0].parent} have no tensor {name}")
         # Opening for each tensor lets go of the shard's pages as loading goes on.
-        with safe_open(self._homes[name], "pt") as shard:
-            tensor = shard.get_tensor(name)
+        with safe_open(self._homes[found.name], "pt") as shard:
+            tensor = shard.get_tensor(found.name)[found.index]
         if tensor.shape != shape:
             raise StartupError(f"{name} has shape {tuple(tensor.shape)}, but config.json implies {shape}")
         return tensor

@@ -56,4 +56,4 @@ class Store:
             yield from ((f"{parameter.name} {field}", tensor) for field, tensor in ready._asdict().items())
 
     def _read(self, parameter: Parameter) -> Tensor:
-        return torch.cat([self.source.read(name, shape) for name, shape in parameter.parts])
+        return parameter.assemble(self.source.read)

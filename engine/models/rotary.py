@@ -18,13 +18,14 @@ class Rope(Struct, frozen=True):
     original_max_position_embeddings: int = 8192
 
     def __post_init__(self) -> None:
-        if self.partial_rotary_factor != 1:
-            raise ValueError("partial_rotary_factor must be 1")
+        if not 0 < self.partial_rotary_factor <= 1:
+            raise ValueError("partial_rotary_factor must be above 0 and at most 1")
 
 
 def rotary_table(rope: Rope, head_size: int, positions: int) -> Tensor:
-    """[positions, head_size]: cosines, then sines."""
-    speeds = 1 / rope.rope_theta ** (torch.arange(0, head_size, 2).float() / head_size)
+    """[positions, the dimensions that rotate]: cosines, then sines."""
+    width = int(head_size * rope.partial_rotary_factor)
+    speeds = 1 / rope.rope_theta ** (torch.arange(0, width, 2).float() / width)
     if rope.rope_type == "linear":
         speeds = speeds / rope.factor
     elif rope.rope_type == "llama3":

@@ -9,16 +9,29 @@ import torch
 from torch import Tensor
 
 from ..batch import Batch
-from ..interface import WEIGHT_BITS, Backend, Draws, HeadNorms, Matrix, Quantized, Scheme, Scores
-from . import attention, encoding, integer_tile, linear, quantized, sampling, target
+from ..interface import (
+    WEIGHT_BITS,
+    Activation,
+    Backend,
+    DeltaNet,
+    Draws,
+    Experts,
+    HeadNorms,
+    Matrix,
+    Quantized,
+    Scheme,
+    Scores,
+)
+from . import attention, delta, encoding, integer_tile, linear, quantized, sampling, target
 from .board import Board, usable_cores
 from .compiler import Compiler, pack_fields, source_digest
 from .crew import Crew
+from .experts import SHARES_PER_THREAD, Grouped, Routing, combine, group, multiply, route, spread
 from .language import LANES
 from .memory import huge_empty
 from .recording import Recording
 from .rotary import Rotate, rotate
-from .rows import Norm, Select, norm, select
+from .rows import Gate, Norm, Select, gate, norm, select
 from .task import SCRATCH_FLOATS, Step, Task
 from .tile import BLOCK, COLUMNS
 
@@ -33,6 +46,7 @@ KERNELS: dict[type, Callable[..., None]] = {
     sampling.Score: sampling.score,
 }
 LIGHT_BLOCK_ROWS = 16  # in a task of the operations that do little for each row
+ALL_ROWS = 1 << 30  # in a task
 KEPT_RECORDINGS = 2  # a model's and its drafter's
 
 
@@ -99,7 +113,17 @@ class CpuBackend(Backend):
 
     def norm(self, hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         out = self._new(hidden, len(weight), self._operand)
-        self._submit(Norm(hidden.float().contiguous(), weight, out, len(weight), float(epsilon)), out)
+        self._submit(Norm(hidden.float().contiguous(), weight, out, None, len(weight), float(epsilon)), out)
+        return out
+
+    def add_norm(self, x: Tensor, weight: Tensor, epsilon: float, residual: Tensor) -> Tensor:
+        self._submit(Norm(x, weight, None, residual, len(weight), float(epsilon)), residual)
+        return residual
+
+    def gate(self, x: Tensor, gates: Tensor, activation: Activation) -> Tensor:
+        out = self._new(x, x.shape[1], self._operand)
+        sources = (x, None) if x.dtype == torch.float32 else (None, x)
+        self._submit(Gate(*sources, gates, out, x.shape[1], activation == "gelu"), out, kernel=gate)
         return out
 
     def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
@@ -148,6 +172,43 @@ class CpuBackend(Backend):
         self._submit(op, tiles, 1, kv_heads)
         return out
 
+    def delta_net(self, x: Tensor, net: DeltaNet, pages: Tensor, batch: Batch) -> Tensor:
+        words, dim = pages.flatten(2).view(torch.float32), len(net.norm)
+        mixed = self._new(x, net.channels + LANES, torch.float32)  # rows a power of two apart would share cache sets
+        out = self._new(x, net.value_heads * dim, self._operand)
+        tensors = x, mixed, out, net.taps, net.rates, net.biases, net.norm, words, batch.runs, batch.blocks
+        layout = x.stride(0), mixed.stride(0), words.stride(0), len(words), words.shape[2], net.state_blocks
+        op = delta.Delta(*tensors, *layout, net.key_heads, net.value_heads, dim, net.epsilon)
+        self._submit(op, batch.runs, 1, net.channels // dim, kernel=delta.convolve)
+        self._submit(op, batch.runs, 1, net.value_heads, kernel=delta.scan)
+        return out
+
+    def mix_experts(self, x: Tensor, scores: Tensor, experts: Experts, residual: Tensor) -> Tensor:
+        def by_pair(width: int, dtype: torch.dtype) -> Tensor:
+            return self._new(x, experts.per_row * width, dtype, -(-2 * experts.count // experts.per_row))
+
+        width, inner_width = x.shape[1], experts.gate_up.outputs // experts.count
+        choices, shares, places = by_pair(1, torch.int32), by_pair(1, torch.float32), by_pair(1, torch.int32)
+        groups, results = by_pair(2, torch.int32), by_pair(width, torch.float32)
+        sorted_x, inner = by_pair(width, self._operand), by_pair(inner_width, self._operand)
+        tensors = x.to(self._operand), scores, choices, shares, places, groups, sorted_x, results, residual
+        rule = experts.routed, experts.chosen, experts.per_row, experts.renormalise
+        op = Routing(*tensors, width, scores.stride(0), *rule)
+        for kernel, block_rows in (route, LIGHT_BLOCK_ROWS), (group, ALL_ROWS), (spread, LIGHT_BLOCK_ROWS):
+            self._submit(op, x, block_rows, kernel=kernel)
+        up, down, columns = experts.gate_up, experts.down, SHARES_PER_THREAD * self._threads
+        products = [
+            linear.Linear(sorted_x, up.weight, None, None, None, inner, width, up.outputs, inner_width),
+            linear.Linear(inner, down.weight, None, None, results, None, inner_width, down.outputs, width),
+        ]
+        for index, product in enumerate(products):
+            weight, arguments = product.weight, torch.tensor(pack_fields(product))
+            panels = weight.data_ptr(), weight[0].nbytes, len(weight) // experts.count
+            grouped = Grouped(self._kernels[linear.Linear], arguments, groups, *panels, columns, index)
+            self._submit(grouped, x, ALL_ROWS, columns, kernel=multiply)
+        self._submit(op, x, kernel=combine)
+        return residual
+
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:
         out = torch.empty(len(logits), dtype=torch.int64)
         settings = [None if setting is None else setting.contiguous() for setting in draws]
@@ -168,10 +229,10 @@ class CpuBackend(Backend):
         op = quantized.QuantizedLinear(encoded, *weights, groups, bits, *finishing)
         self._submit(op, out, linear.BLOCK_ROWS, len(weights.codes), weights.codes, quantized.quantized_linear)
 
-    def _new(self, like: Tensor, width: int, dtype: torch.dtype) -> Tensor:
-        return (
-            self._recording.new(like, width, dtype) if self._recording else torch.empty(len(like), width, dtype=dtype)
-        )
+    def _new(self, like: Tensor, width: int, dtype: torch.dtype, spare_rows: int = 0) -> Tensor:
+        if self._recording:
+            return self._recording.new(like, width, dtype, spare_rows)
+        return torch.empty(len(like) + spare_rows, width, dtype=dtype)
 
     def _submit(
         self,

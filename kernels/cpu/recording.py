@@ -21,7 +21,7 @@ MIN_CAPACITY = 512  # rows
 
 def _counted(batch: Batch) -> tuple[Tensor, ...]:
     """Every step has as many rows as one of these."""
-    return batch.tokens, batch.tiles, batch.output_rows, batch.output_tiles
+    return batch.tokens, batch.tiles, batch.output_rows, batch.output_tiles, batch.runs
 
 
 class Recording:
@@ -40,14 +40,14 @@ class Recording:
         same_buffers = batch.tokens.data_ptr() == self._batch.tokens.data_ptr()
         return forward == self._forward and same_buffers and batch.tokens.shape[0] <= self._capacity
 
-    def new(self, like: Tensor, width: int, dtype: torch.dtype) -> Tensor:
+    def new(self, like: Tensor, width: int, dtype: torch.dtype, spare_rows: int) -> Tensor:
         """An activation with the rows of `like`. Its memory serves another once the model drops it."""
-        size = self._capacity * width * dtype.itemsize
+        size = (self._capacity + spare_rows) * width * dtype.itemsize
         if not self._free[size]:
             self._free[size].append(huge_empty((size,), torch.uint8))
             self._in_use.append(self._free[size][0])
         memory = self._free[size].pop()
-        tensor = memory.view(dtype).view(self._capacity, width)
+        tensor = memory.view(dtype).view(-1, width)
         weakref.finalize(tensor, self._free[size].append, memory)
         self._count_of[tensor] = self._count_of[like]
         return tensor

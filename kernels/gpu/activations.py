@@ -3,13 +3,16 @@
 # Triton's annotations describe values inside a kernel, not what a launch passes.
 # pyright: reportArgumentType=false, reportCallIssue=false
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..interface import GELU_TERMS, Activation
+
 GATE_CHUNK = 1024
+GELU_LINEAR, GELU_CUBIC = map(tl.constexpr, GELU_TERMS)
 
 
 class Norm(NamedTuple):
@@ -18,40 +21,52 @@ class Norm(NamedTuple):
     epsilon: float
 
 
-def norm(given: Norm, result: Tensor) -> Tensor:
+def norm(given: Norm, result: Tensor, add: bool = False) -> Tensor:
     rows, width = result.shape
     padded = triton.next_power_of_2(width)
     warps = min(max(padded // 256, 1), 16)
-    norm_kernel[(rows,)](given.hidden, given.weight, result, given.epsilon, width, padded, num_warps=warps)
+    norm_kernel[(rows,)](given.hidden, given.weight, result, given.epsilon, width, padded, add, num_warps=warps)
     return result
 
 
 @triton.jit
 def norm_kernel(
-    hidden: tl.tensor, weight: tl.tensor, result: tl.tensor, epsilon: float, WIDTH: tl.constexpr, PADDED: tl.constexpr
-) -> None:
+    hidden: tl.tensor, weight: tl.tensor, result: tl.tensor, epsilon: float,
+    WIDTH: tl.constexpr, PADDED: tl.constexpr, ADD: tl.constexpr,
+) -> None:  # fmt: skip
     start, columns = tl.program_id(0).to(tl.int64) * WIDTH, tl.arange(0, PADDED)
     present = columns < WIDTH
     x = tl.load(hidden + start + columns, present, 0.0).to(tl.float32)
-    scaled = x * tl.rsqrt(tl.sum(x * x, 0) / WIDTH + epsilon)
-    tl.store(result + start + columns, scaled * tl.load(weight + columns, present, 0.0), present)
+    scaled = x * tl.rsqrt(tl.sum(x * x, 0) / WIDTH + epsilon) * tl.load(weight + columns, present, 0.0)
+    if ADD:
+        scaled += tl.load(result + start + columns, present, 0.0).to(tl.float32)
+    tl.store(result + start + columns, scaled, present)
 
 
-def gate(gate_up: Tensor) -> Tensor:
-    """silu of each row's first half, times its second."""
-    rows, width = gate_up.shape[0], gate_up.shape[1] // 2
-    result = gate_up.new_empty(rows, width)
-    gate_kernel[rows, triton.cdiv(width, GATE_CHUNK)](gate_up, result, width, GATE_CHUNK)
+def gate(x: Tensor, gates: Tensor, activation: Activation | Literal["silu"]) -> Tensor:
+    """The rows of `x` and of `gates` are equally far apart."""
+    rows, width = x.shape
+    result = x.new_empty(rows, width)
+    gate_kernel[rows, triton.cdiv(width, GATE_CHUNK)](x, gates, result, activation, x.stride(0), width, GATE_CHUNK)
     return result
 
 
 @triton.jit
-def gate_kernel(gate_up: tl.tensor, result: tl.tensor, WIDTH: tl.constexpr, CHUNK: tl.constexpr) -> None:
-    start, columns = tl.program_id(0).to(tl.int64) * WIDTH, tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
+def gate_kernel(
+    x: tl.tensor, gates: tl.tensor, result: tl.tensor,
+    ACTIVATION: tl.constexpr, STRIDE: tl.constexpr, WIDTH: tl.constexpr, CHUNK: tl.constexpr,
+) -> None:  # fmt: skip
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
     present = columns < WIDTH
-    gates = tl.load(gate_up + 2 * start + columns, present, 0.0).to(tl.float32)
-    ups = tl.load(gate_up + 2 * start + WIDTH + columns, present, 0.0).to(tl.float32)
-    tl.store(result + start + columns, silu(gates) * ups, present)
+    g = tl.load(gates + row * STRIDE + columns, present, 0.0).to(tl.float32)
+    if ACTIVATION == "silu":
+        factors = silu(g)
+    elif ACTIVATION == "gelu":
+        factors = g * tl.sigmoid(g * (GELU_LINEAR + GELU_CUBIC * g * g))
+    else:
+        factors = tl.sigmoid(g)
+    values = tl.load(x + row * STRIDE + columns, present, 0.0).to(tl.float32)
+    tl.store(result + row * WIDTH + columns, factors * values, present)
 
 
 @triton.jit

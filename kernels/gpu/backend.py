@@ -12,10 +12,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..batch import Batch, BatchBuffers
-from ..interface import Backend, Download, Draws, HeadNorms, Matrix, Scores
+from ..interface import Activation, Backend, DeltaNet, Download, Draws, Experts, HeadNorms, Matrix, Scores
 from . import activations, attention, paging, products, sampling
 from .activations import Norm
+from .delta import delta_net
 from .driver import Driver
+from .experts import mix_experts
 from .graphs import Graphs, ragged
 from .multiplier import Multiplier
 from .traffic import Traffic
@@ -109,6 +111,13 @@ class GpuBackend(Backend):
         self._owed = weakref.ref(result), norm
         return result
 
+    def add_norm(self, x: Tensor, weight: Tensor, epsilon: float, residual: Tensor) -> Tensor:
+        self._settle()
+        return activations.norm(Norm(x, weight, epsilon), residual, add=True)
+
+    def gate(self, x: Tensor, gates: Tensor, activation: Activation) -> Tensor:
+        return activations.gate(x, gates, activation)
+
     def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
         return self.multiplier.multiply(self._operand(x, residual), matrix, residual, self.dtype)
 
@@ -123,8 +132,7 @@ class GpuBackend(Backend):
         self, qkv: Tensor, rotary: Tensor, pages: Tensor, batch: Batch, norms: HeadNorms | None = None
     ) -> Tensor:
         queries = paging.rotate_and_cache(qkv, rotary, pages, batch, norms)
-        if self._eager:  # a graph's step is short, so its layers leave together
-            self._traffic.wrote(pages)
+        self._wrote(pages)
         return queries
 
     def attend(
@@ -132,11 +140,25 @@ class GpuBackend(Backend):
     ) -> Tensor:
         return attention.attend(queries, pages, tiles, blocks, scale, window, self.driver.card, self._reproducible)
 
+    def delta_net(self, x: Tensor, net: DeltaNet, pages: Tensor, batch: Batch) -> Tensor:
+        result = delta_net(x, net, pages, batch)
+        self._wrote(pages)
+        return result
+
+    def mix_experts(self, x: Tensor, scores: Tensor, experts: Experts, residual: Tensor) -> Tensor:
+        self._settle()
+        return mix_experts(x, scores, experts, residual)
+
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:
         return sampling.sample(logits, draws)
 
     def score(self, logits: Tensor, tokens: Tensor, top: int) -> Scores:
         return sampling.score(logits, tokens, top)
+
+    def _wrote(self, pages: Tensor) -> None:
+        """Cache groups share the pool's layers, and the last write to one is the one that counts."""
+        if self._eager:  # a graph's step is short, so its layers leave together
+            self._traffic.wrote(pages)
 
     def _operand(self, x: Tensor, residual: Tensor | None) -> Tensor | Norm:
         """A product that overwrites a residual might overwrite what the norm is made from, so it fuses none."""

@@ -61,7 +61,7 @@ def with_cublas(x: Tensor, matrix: Matrix, residual: Tensor | None, dtype: torch
     if matrix.bias is not None:
         result += matrix.bias
     if matrix.gated:
-        result = gate(result)
+        result = gate(result[:, matrix.outputs :], result[:, : matrix.outputs], "silu")
     return result if residual is None else residual.add_(result)
 
 

@@ -93,7 +93,7 @@ class Vocabulary:
 
     def _declared_eos_ids(self, checkpoint: Checkpoint) -> list[int]:
         ids: set[int | None] = set()
-        for config in (checkpoint.config, checkpoint.generation_config):
+        for config in (checkpoint.config, checkpoint.text_config, checkpoint.generation_config):
             declared = config.get("eos_token_id")
             ids.update(declared if isinstance(declared, list) else [declared])
         if eos := self.named_tokens.get("eos_token"):

@@ -10,13 +10,13 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from support.gpu import all_kernels
+from support.gpu import HYBRID_KERNELS, all_kernels
 
 pytest.importorskip("triton")
 from support.triton_variants import Variant
 
 pytestmark = pytest.mark.triton
-BOTH = ["Llama-3.2-1B:bfloat16", "Llama-3.1-8B:bfloat16", "Llama-3.1-8B:bfloat16:reproducible"]
+BOTH = ["Llama-3.2-1B:bfloat16:hybrid", "Llama-3.1-8B:bfloat16", "Llama-3.1-8B:bfloat16:reproducible"]
 JOBS = {80: [*BOTH, "heads-of-256:float16"], 90: [*BOTH, "Llama-3.1-8B:bfloat16:fp8"]}
 CAPABILITIES = list(JOBS)
 SHARED_BYTES = 99 << 10  # what a program may have on the smallest cards since the A100
@@ -48,7 +48,8 @@ def variants(compiled, capability):
 def test_every_kernel_is_compiled_for_every_model(variants, capability):
     expected = {(job, kernel) for job in JOBS[capability] for kernel in all_kernels()}
     fused = {(job, "gate_kernel") for job in JOBS[capability] if "reproducible" in job}
-    assert {(variant.job, variant.kernel) for variant in variants} == expected - fused
+    absent = {(job, kernel) for job in JOBS[capability] if "hybrid" not in job for kernel in HYBRID_KERNELS}
+    assert {(variant.job, variant.kernel) for variant in variants} == expected - fused - absent
 
 
 def test_no_batch_needs_a_variant_that_the_warm_up_lacks(variants):

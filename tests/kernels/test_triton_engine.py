@@ -12,7 +12,7 @@ from splitserve.engine.warm_up import warm_up
 from splitserve.kernels.reference import ReferenceBackend
 from support.checkpoints import write_tiny_llama
 from support.engines import Engines
-from support.gpu import DTYPES, ON_GPU, TRITON_MARKS, all_kernels, gpu_backend
+from support.gpu import DTYPES, HYBRID_KERNELS, ON_GPU, TRITON_MARKS, all_kernels, gpu_backend
 
 pytest.importorskip("triton")
 from support.gpu_drivers import Capturing, even_products
@@ -79,7 +79,8 @@ def test_replies_match_the_reference_and_need_only_warm_kernels(model, launches,
         assert ON_GPU or (driver.replays > 2 and driver.opened == split and engines.decode.receiver.failures == 0)
     assert launches <= warm
     # Blocks are copied only by a transfer.
-    assert ON_GPU or set(all_kernels()) - {name for name, *_ in launches} == (set() if split else {"copy_kernel"})
+    unused = set(all_kernels()) - HYBRID_KERNELS - {name for name, *_ in launches}
+    assert ON_GPU or unused == (set() if split else {"copy_kernel"})
 
     for result, expected in zip(results, run_on_reference(model, *REQUESTS), strict=True):
         assert (result.tokens, result.finish) == (expected.tokens, "length")

@@ -26,7 +26,12 @@ def write_tiny_llama(folder, seed=0, **config):
     from transformers import LlamaConfig, LlamaForCausalLM
 
     torch.manual_seed(seed)
-    model = LlamaForCausalLM(LlamaConfig(**TINY | config))
+    return write_tiny_model(folder, LlamaForCausalLM(LlamaConfig(**TINY | config)))
+
+
+def write_tiny_model(folder, model):
+    import torch
+
     for parameter in model.parameters():
         if parameter.ndim == 1:  # norms start at 1 and biases at 0, which would hide their misuse
             parameter.data += 0.2 * torch.randn_like(parameter)

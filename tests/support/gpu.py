@@ -14,6 +14,10 @@ DTYPES = [torch.float32, torch.float16, *([torch.bfloat16] if ON_GPU else [])]
 
 # The interpreter computes with NumPy, which warns of the infinities that kernels use on purpose.
 TRITON_MARKS = [pytest.mark.triton, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
+# Those that only models with delta nets or experts launch.
+HYBRID_KERNELS = {
+    f"{name}_kernel" for name in ("convolve", "scan", "gated_norm", "route", "group", "expert", "combine")
+}
 
 
 def gpu_backend(dtype=torch.float32, driver=None, **options):

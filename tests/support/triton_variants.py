@@ -1,6 +1,6 @@
 """Runs a real model's shapes through the GPU back end with no GPU, compiling each launch instead of running it.
 
-    python -m support.triton_variants CAPABILITY MODEL:DTYPE[:reproducible][:fp8] ...
+    python -m support.triton_variants CAPABILITY MODEL:DTYPE[:reproducible][:fp8][:hybrid] ...
 
 prints a JSON `Variant` a line. It needs a process of its own, in which Triton is not interpreting. Tensors are on
 torch's meta device, so they take no memory, and one left on the host by mistake is noticed.
@@ -22,7 +22,7 @@ from triton.backends.compiler import GPUTarget
 from splitserve.kernels.batch import BatchBuffers, Span
 from splitserve.kernels.gpu.backend import GpuBackend
 from splitserve.kernels.gpu.driver import Card, Driver
-from splitserve.kernels.interface import Draws, HeadNorms, Matrix
+from splitserve.kernels.interface import DeltaNet, Draws, Experts, HeadNorms, Matrix
 
 META = torch.device("meta")
 BLOCK_SIZE = 16
@@ -69,6 +69,7 @@ class Caller:
     def __init__(self, model, dtype, options):
         kv_dtype = torch.float8_e4m3fn if "fp8" in options else dtype
         self.model, self.ops = model, GpuBackend(dtype, Imagined(), kv_dtype, "reproducible" in options)
+        self.hybrid = "hybrid" in options
         self.pool = self.ops.new_pool(2, model.kv_heads, 100_000, BLOCK_SIZE, model.head_dim)
         self.buffers = BatchBuffers(4099, 2**16, BLOCK_SIZE, self.ops.tile_rows, META)
 
@@ -90,6 +91,8 @@ class Caller:
         queries = ops.rotate_and_cache(qkv, rotary, self.pool[1], batch, window and HeadNorms(weight, weight, 1e-6))
         attended = ops.attend(queries, self.pool[0], batch.tiles, batch.blocks, 0.1, window)
         self.rest_of_layer(attended, hidden, weight)
+        if self.hybrid:
+            self.hybrid_layer(hidden, weight, batch)
         queries, hidden = ops.select(queries, batch.output_rows), ops.select(hidden, batch.output_rows)
         attended = ops.attend(queries, self.pool[1], batch.output_tiles, batch.blocks, 0.1, window)
         return ops.logits(ops.norm(self.rest_of_layer(attended, hidden, weight), weight, 1e-5), head)
@@ -99,6 +102,15 @@ class Caller:
         hidden = ops.linear(attended, self.matrix(model.hidden, attended.shape[1]), hidden)
         inner = ops.linear(ops.norm(hidden, weight, 1e-5), self.matrix(model.inner, model.hidden, gated=True))
         return ops.linear(inner, self.matrix(model.hidden, model.inner), hidden)
+
+    def hybrid_layer(self, hidden, weight, batch):
+        """Qwen3.5-35B-A3B's delta net and experts, and Gemma's gate and norm."""
+        ops, (rows, width) = self.ops, hidden.shape
+        net = DeltaNet(weight.new_empty(4, 8192), weight, weight, weight[:128], 1e-6, 16, 32, 67)
+        ops.delta_net(hidden.new_empty(rows, 8192 + 4096 + 64), net, self.pool[1], batch)
+        experts = Experts(self.matrix(257 * 512, width, True), self.matrix(257 * width, 512), 256, 8, True, True)
+        ops.mix_experts(hidden, weight.new_empty(rows, 257), experts, hidden)
+        ops.add_norm(ops.gate(ops.gate(hidden, hidden, "gelu"), hidden, "sigmoid"), weight, 1e-6, hidden)
 
     def choose(self, logits, top, skew=0):
         """Samples and scores, with settings that start `skew` elements into their buffers."""
