@@ -28,6 +28,7 @@ from .step_times import StepTimes
 from .transfer.endpoint import Endpoint
 from .transfer.receiver import Receiver
 from .transfer.sender import Sender
+from .vision.encoder import Encoder
 
 log = logging.getLogger(__name__)
 STAGING_POLL_SECONDS = 0.0002
@@ -52,11 +53,15 @@ class Engine:
         cache = Cache(loaded.plan.groups, loaded.blocks, host_blocks, settings.prefix_caching)
         self.pages = pages = Pages(backend, loaded.plan, cache)
         self.scheduler = Scheduler(cache, settings.max_num_seqs, settings.step_tokens(backend.device.type))
+        self.encoder = encoder = Encoder.open(loaded, self.scheduler.max_tokens)
+        if encoder:
+            self.scheduler.reach = encoder.reach
         self.runner = Runner(loaded, pages, self.scheduler)
         self.runner.prepare(self.scheduler)
         self.speculator = Speculator(backend, self.scheduler, self.runner, first_proposers(settings, draft))
         self.sender = Sender(endpoint.socket, self.info, checkpoint.vocab_size, self.scheduler, pages, endpoint.timeout)
         self.receiver = Receiver(endpoint.dial, loaded.layout, self.scheduler, pages, endpoint.timeout)
+        self.sender.encoder = self.receiver.encoder = encoder
         self.steps = self.tokens_computed = 0
         self._vocab_size = checkpoint.vocab_size
         self.grammars = Grammars(checkpoint)
@@ -76,7 +81,7 @@ class Engine:
     @property
     def expecting(self) -> bool:
         """Whether something will soon be ready that no socket announces."""
-        return bool(self._compiling) or self.sender.staging
+        return bool(self._compiling) or self.sender.staging or bool(self.encoder and self.encoder.waiting)
 
     def submit(self, submit: Submit) -> None:
         self.abort(submit.ticket)
@@ -106,6 +111,8 @@ class Engine:
         self.scheduler.admit()
         start_fetches(self.scheduler, self.receiver, self._times)
         chunks = self.scheduler.plan()
+        if self.encoder:
+            self._encode(self.encoder, chunks, computing)
         if choice := self.speculator.choose(chunks):
             self._speculate(chunks, choice, computing)
         else:
@@ -129,6 +136,7 @@ class Engine:
             blocks_cached=len(pool.cached),
             steps=self.steps,
             tokens_computed=self.tokens_computed,
+            tiles_encoded=self.encoder.tiles_encoded if self.encoder else 0,
             preemptions=self.scheduler.preemptions,
             kv_bytes_sent=self.sender.bytes_sent,
             kv_bytes_received=self.receiver.bytes_received,
@@ -139,6 +147,8 @@ class Engine:
 
     def close(self) -> None:
         self.grammars.close()
+        if self.encoder:
+            self.encoder.close()
 
     def _begin(self, generation: Generation) -> None:
         if generation.reply.finish and not generation.unscored:
@@ -157,6 +167,12 @@ class Engine:
                 self._outputs.append(Output(ticket, len(submit.generated), [], finish="error", error=reason))
             else:
                 self._begin(Generation(submit, matcher.result()))
+
+    def _encode(self, encoder: Encoder, chunks: list[Chunk], computing: Computing) -> None:
+        with computing():
+            encoder.fill(chunks)
+        for broken in [generation for generation in self._generations.values() if generation.fault]:
+            self._outputs.append(Output(broken.ticket, broken.reply.length, [], finish="error", error=broken.fault))
 
     def _compute(self, chunks: list[Chunk], computing: Computing) -> None:
         """On a GPU, this step's forward pass is queued before the last step's tokens are waited for."""

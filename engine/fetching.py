@@ -13,7 +13,9 @@ def start_fetches(scheduler: Scheduler, receiver: Receiver, times: StepTimes | N
         if sequence.source is None or not scheduler.is_next(sequence):
             continue
         missing, tail = sequence.reusable - sequence.computed, len(sequence.tokens) - sequence.reusable
-        if missing <= 0 or (times is not None and times.beats_fetching(local + tail, missing)):
+        # Step times say nothing of what images cost.
+        plain = all(image.starts[-1] < sequence.computed for image in sequence.images)
+        if missing <= 0 or (times is not None and plain and times.beats_fetching(local + tail, missing)):
             sequence.source = None
             local += missing + tail
         else:

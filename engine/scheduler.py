@@ -3,6 +3,7 @@
 import bisect
 import itertools
 import time
+from collections.abc import Callable
 
 from msgspec import Struct
 
@@ -34,6 +35,7 @@ class Scheduler:
         self.running: list[Sequence] = []
         self.preemptions = 0
         self.departures = 0  # each may have made room for a waiting sequence
+        self.reach: Callable[[Sequence, int], int] = lambda _, end: end  # cuts a chunk short of inputs not yet ready
         self._arrivals = itertools.count()
 
     def add(self, sequence: Sequence) -> None:
@@ -91,7 +93,7 @@ class Scheduler:
             # Each output is a vocabulary-wide row, so a prompt that is being scored goes in slices.
             start, first_output = sequence.computed, max(sequence.computed, sequence.logits_from)
             end = self.cache.stop(sequence, min(len(sequence.tokens), start + tokens, first_output + outputs))
-            if self.grow(sequence, end):
+            if (end := self.reach(sequence, end)) > start and self.grow(sequence, end):
                 chunks.append(Chunk(sequence, start, end, max(0, end - first_output)))
                 tokens, outputs = tokens - (end - start), outputs - chunks[-1].outputs
         return chunks

@@ -10,6 +10,8 @@ from .scheduler import Chunk
 def warm_up(engine: Engine) -> None:
     """Goes around the scheduler, so it leaves nothing in the cache, the counters or the step times."""
     cache, runner = engine.scheduler.cache, engine.runner
+    if engine.encoder:
+        engine.encoder.warm_up()
     length = min(2, engine.scheduler.max_tokens)
     plain = Request("warm-up", [0] * length, max_tokens=2)
     ruled = Request("warm-up", [0], 2, Sampling(top_p=0.9, presence_penalty=1, logit_bias={0: 1}), 2, [0], logprobs=1)

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn import functional
 
 from .batch import Batch, BatchBuffers
 
@@ -202,6 +203,18 @@ class Backend(ABC):
 
     def rest(self) -> None:  # noqa: B027
         """Says that no run will follow at once, so that other workers may use the device."""
+
+    def overlay(self, hidden: Tensor, embeddings: Tensor, chosen: Tensor) -> Tensor:
+        """`embed`'s result, which may be overwritten, with the rows of float32 `embeddings` where `chosen` is not 0.
+
+        `chosen` is int32. Both may have more rows than `hidden`.
+        """
+        rows = len(hidden)
+        return torch.where(chosen[:rows, None] != 0, embeddings[:rows].to(hidden.dtype), hidden)
+
+    def layer_norm(self, hidden: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> Tensor:
+        """Like `norm`, but about each row's mean; `weight` and `bias` are float32."""
+        return functional.layer_norm(hidden.float(), weight.shape, weight, bias, epsilon).to(hidden.dtype)
 
     @abstractmethod
     def embed(self, tokens: Tensor, table: Matrix) -> Tensor:

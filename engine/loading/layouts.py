@@ -24,6 +24,7 @@ def locate(name: str, shape: tuple[int, ...], stored: Container[str]) -> Locatio
             form.name,
             f"language_model.{form.name}",
             f"model.language_model.{form.name.removeprefix('model.')}",
+            f"model.text_model.{form.name.removeprefix('model.')}",
         ):
             if nested in stored:
                 return Location(nested, form.index)

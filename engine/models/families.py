@@ -19,6 +19,7 @@ from .qwen2 import Qwen2, Qwen2Config
 from .qwen3 import Qwen3, Qwen3Config
 from .qwen3_5 import Qwen35, Qwen35Config, Qwen35Moe, Qwen35MoeConfig
 from .qwen3_moe import Qwen3Moe, Qwen3MoeConfig
+from .smolvlm import SmolVlm, SmolVlmConfig
 
 
 class Model(Protocol):
@@ -42,6 +43,7 @@ FAMILIES = {
     "Qwen3_5ForConditionalGeneration": Family(Qwen35Config, Qwen35),
     "Qwen3_5MoeForCausalLM": Family(Qwen35MoeConfig, Qwen35Moe),
     "Qwen3_5MoeForConditionalGeneration": Family(Qwen35MoeConfig, Qwen35Moe),
+    "Idefics3ForConditionalGeneration": Family(SmolVlmConfig, SmolVlm),
 }
 
 

@@ -58,6 +58,7 @@ class Status(Struct, frozen=True):
     # Totals since boot.
     steps: int = 0
     tokens_computed: int = 0
+    tiles_encoded: int = 0
     preemptions: int = 0
     kv_bytes_sent: int = 0
     kv_bytes_received: int = 0

@@ -7,6 +7,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
+from ..protocol.images import Image
 from ..protocol.messages import Layout
 from ..protocol.request import Count, Priority, TokenId
 
@@ -22,6 +23,7 @@ class Fetch(Struct, frozen=True, tag=True):
     scope: bytes
     priority: Priority
     neighbourhood: str | None = None  # the asker's, if it can take pages by handle
+    images: list[Image] = []
 
 
 class Credit(Struct, frozen=True, tag=True):
@@ -49,6 +51,12 @@ class Blocks(Struct, frozen=True, tag=True):
     by_handle: bool = False
 
 
+class Embeddings(Struct, frozen=True, tag=True):
+    """Followed by a frame with `Encoder.last_tile`. It comes before the last blocks, if at all."""
+
+    transfer: TransferId
+
+
 class Alive(Struct, frozen=True, tag=True):
     """Shows that a fetch has not been forgotten, however long it is in the queue."""
 
@@ -61,4 +69,4 @@ class Failure(Struct, frozen=True, tag=True):
 
 
 ToSender = Fetch | Credit | Cancel
-ToReceiver = Blocks | Alive | Failure
+ToReceiver = Blocks | Embeddings | Alive | Failure

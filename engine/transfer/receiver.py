@@ -19,7 +19,8 @@ from ..protocol.messages import Layout, Source
 from ..protocol.sockets import MALFORMED, arrivals, offer
 from ..scheduler import Scheduler
 from ..sequence import Sequence
-from .messages import Alive, Blocks, Cancel, Credit, Failure, Fetch, ToReceiver, ToSender
+from ..vision.encoder import Encoder
+from .messages import Alive, Blocks, Cancel, Credit, Embeddings, Failure, Fetch, ToReceiver, ToSender
 from .peers import Peer
 
 log = logging.getLogger(__name__)
@@ -48,6 +49,7 @@ class Receiver:
         self, dial: Callable[[str], zmq.Socket], layout: Layout, scheduler: Scheduler, pages: Pages, timeout: float
     ) -> None:
         self.bytes_received = self.failures = 0
+        self.encoder: Encoder | None = None
         self._dial, self._layout, self._timeout = dial, layout, timeout
         self._scheduler, self._pages = scheduler, pages
         self._peers: dict[Source, Peer] = {}
@@ -80,9 +82,8 @@ class Receiver:
             return
         tokens, firsts = sequence.tokens[: sequence.reusable], [slots.start for slots in wanted]
         near = self._pages.neighbourhood if peer.takes_handles else None
-        self._send(
-            job, Fetch(job.transfer, source.id, self._layout, tokens, firsts, sequence.scope, sequence.priority, near)
-        )
+        rest = sequence.scope, sequence.priority, near, sequence.images
+        self._send(job, Fetch(job.transfer, source.id, self._layout, tokens, firsts, *rest))
 
     def cancel(self, sequence: Sequence) -> None:
         if job := self._by_sequence.pop(sequence, None):
@@ -122,6 +123,9 @@ class Receiver:
         match message:
             case Alive():
                 pass
+            case Embeddings():
+                if self.encoder and len(frames) == 2:
+                    self.encoder.take_last_tile(job.sequence, frames[1].buffer)
             case Failure():
                 self._fail(job, repr(message.reason[:200]))
             case Blocks() if len(frames) == 2 and len(frames[1]) and self._is_next(job, message):

@@ -16,7 +16,8 @@ from ..protocol.messages import MAX_FRAME_BYTES, WorkerInfo
 from ..protocol.sockets import MALFORMED, arrivals, offer
 from ..scheduler import Scheduler
 from ..sequence import Sequence
-from .messages import Alive, Blocks, Cancel, Credit, Failure, Fetch, ToSender
+from ..vision.encoder import Encoder
+from .messages import Alive, Blocks, Cancel, Credit, Embeddings, Failure, Fetch, ToSender
 
 log = logging.getLogger(__name__)
 MAX_EXPORTS = 16384
@@ -34,7 +35,7 @@ class Export:
     by_handle: bool
     sent: int = 0  # blocks, with those that are only staged
     confirmed: int = 0
-    staged: deque[tuple[Blocks, Download]] = field(default_factory=deque)
+    staged: deque[tuple[Blocks | Embeddings, Download]] = field(default_factory=deque)
 
 
 class Sender:
@@ -43,6 +44,7 @@ class Sender:
     ) -> None:
         self.socket = socket
         self.bytes_sent = 0
+        self.encoder: Encoder | None = None
         self._info, self._vocab_size, self._timeout = info, vocab_size, timeout
         self._scheduler, self._pages = scheduler, pages
         self._exports: dict[tuple[bytes, int], Export] = {}
@@ -74,7 +76,9 @@ class Sender:
             for group in range(len(export.wanted)):
                 while count := self._sendable(export, group):
                     self._stage(export, group, count)
-            if not self._send_ready(export) or not (export.staged or any(export.wanted)):
+            if fault := export.sequence.fault:
+                offer(self.socket, export.peer, msgspec.msgpack.encode(Failure(export.transfer, fault)))
+            if fault or not self._send_ready(export) or not (export.staged or any(export.wanted)):
                 self._end(export)
 
     def beat(self) -> None:
@@ -89,6 +93,7 @@ class Sender:
                     offer(self.socket, peer, msgspec.msgpack.encode(Failure(message.transfer, reason)))
                     return
                 sequence = Sequence(message.tokens, message.scope, message.priority)
+                sequence.images = message.images
                 by_handle = message.neighbourhood is not None and message.neighbourhood == self._pages.neighbourhood
                 export = Export(peer, message.transfer, sequence, self._wanted(message), now, by_handle)
                 self._exports[peer, message.transfer] = export
@@ -133,13 +138,16 @@ class Sender:
             pages = self._pages.read(layers, blocks, export.by_handle)
             export.staged.append((header(first, len(layers), export.sequence.work, export.by_handle), pages))
         export.sent += count
+        if self.encoder and not any(export.wanted) and (tile := self.encoder.last_tile(export.sequence)):
+            export.staged.appendleft((Embeddings(export.transfer), tile))
 
     def _send_ready(self, export: Export) -> bool:
         while export.staged and export.staged[0][1].ready():
             header, pages = export.staged.popleft()
             if not offer(self.socket, export.peer, msgspec.msgpack.encode(header), pages.wait()[0].numpy().data):
                 return False
-            self.bytes_sent += header.count * header.layers * self._layer_bytes
+            if isinstance(header, Blocks):
+                self.bytes_sent += header.count * header.layers * self._layer_bytes
         return True
 
     def _end(self, export: Export) -> None:

@@ -22,7 +22,7 @@ from ..interface import (
     Scheme,
     Scores,
 )
-from . import attention, delta, encoding, integer_tile, linear, quantized, sampling, target
+from . import attention, delta, encoding, integer_tile, linear, quantized, sampling, target, vision
 from .board import Board, usable_cores
 from .compiler import Compiler, pack_fields, source_digest
 from .crew import Crew
@@ -104,6 +104,17 @@ class CpuBackend(Backend):
 
     def rest(self) -> None:
         self.crew.board.rest()
+
+    def overlay(self, hidden: Tensor, embeddings: Tensor, chosen: Tensor) -> Tensor:
+        self._submit(vision.Overlay(hidden, embeddings, chosen, hidden.shape[1]), hidden, kernel=vision.overlay)
+        return hidden
+
+    def layer_norm(self, hidden: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> Tensor:
+        out = self._new(hidden, len(weight), self._operand)
+        self._submit(
+            vision.LayerNorm(hidden, weight, bias, out, len(weight), float(epsilon)), out, kernel=vision.layer_norm
+        )
+        return out
 
     def embed(self, tokens: Tensor, table: Matrix) -> Tensor:
         width = table.weight.shape[1] * self._pair

@@ -1,0 +1,1 @@
+"""Images, from compressed bytes to the embeddings that stand in a prompt."""
