@@ -69,7 +69,7 @@ class Worker:
             pause = self._pulse.beat_if_due()
             if (engine.steps, scheduler.departures) == (steps, departures):
                 if self._role != "prefill":
-                    self._copy.tend()
+                    self._copy.tend(self._pulse.computing)
                 self._wait(0 if engine.expecting else pause)
             elif engine.receiver.waiting and self._backend.crowded:
                 self._wait(min(pause, COURTESY * (time.monotonic() - started)))

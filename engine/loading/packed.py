@@ -3,7 +3,7 @@
 The file holds tensors at aligned offsets, then their index in msgpack, then the index's length in 8 bytes.
 """
 
-import contextlib
+import ctypes
 import mmap
 from collections.abc import Iterable
 from pathlib import Path
@@ -38,13 +38,13 @@ def map_tensors(path: Path) -> dict[str, Tensor]:
     with path.open("rb") as file:
         # torch wants a writable buffer; a private mapping shares its pages as long as nobody writes.
         mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
-    # Weights stream faster from huge pages. The first advice covers what is yet to be read from disk, and the second
-    # what is already cached in small pages. Not every system can do either.
-    with contextlib.suppress(AttributeError, OSError):
-        mapping.madvise(mmap.MADV_HUGEPAGE)
-        mapping.madvise(MADV_COLLAPSE)
-    index = msgspec.msgpack.decode(mapping[-8 - int.from_bytes(mapping[-8:]) : -8], type=dict[str, Entry])
     data = torch.frombuffer(mapping, dtype=torch.uint8)
+    # Weights stream faster from huge pages. The first advice covers what is yet to be read from disk, and the second
+    # what is already cached in small pages. Not every system can do either. It may take seconds, so it goes through
+    # ctypes, which lets other threads run meanwhile.
+    for advice in (mmap.MADV_HUGEPAGE, MADV_COLLAPSE) if hasattr(mmap, "MADV_HUGEPAGE") else ():
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(data.data_ptr()), ctypes.c_size_t(len(data)), advice)
+    index = msgspec.msgpack.decode(mapping[-8 - int.from_bytes(mapping[-8:]) : -8], type=dict[str, Entry])
     return {
         name: data[entry.offset : entry.offset + entry.size].view(getattr(torch, entry.dtype)).view(entry.shape)
         for name, entry in index.items()

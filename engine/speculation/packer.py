@@ -1,4 +1,4 @@
-"""The process that packs a model's small copy into the disk cache, in time that nothing else wants."""
+"""The process that packs a model's small copy and compiles its kernels, in time that nothing else wants."""
 
 import os
 import sys
@@ -11,11 +11,17 @@ def pack(model: str, engine: str) -> None:
 
     from ...configs.checkpoint import Checkpoint
     from ...configs.settings import EngineConfig, ModelConfig
+    from ..cache.cache import Cache
+    from ..cache.pages import Pages
     from ..loading.load import load, load_small_copy
+    from ..scheduler import Scheduler
+    from .small_copy import warm_runner
 
     torch.set_num_threads(1)
     settings = EngineConfig.model_validate_json(engine).model_copy(update={"threads": 1})
-    load_small_copy(load(Checkpoint.open(ModelConfig.model_validate_json(model)), settings))
+    loaded = load(Checkpoint.open(ModelConfig.model_validate_json(model)), settings)
+    cache = Cache(loaded.plan.groups, len(loaded.plan.groups))
+    warm_runner(loaded, load_small_copy(loaded), Pages(loaded.backend, loaded.plan, cache), Scheduler(cache, 1, 1))
 
 
 def _exit_with_worker() -> None:

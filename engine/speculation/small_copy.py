@@ -3,14 +3,18 @@
 import logging
 import subprocess
 import sys
+import threading
 from dataclasses import replace
 
 from ...configs.settings import EngineConfig
-from ..engine import Engine
-from ..loading.load import Loaded, load_small_copy
+from ..cache.pages import Pages
+from ..engine import Computing, Engine
+from ..loading.load import Loaded, SmallCopy, load_small_copy
 from ..loading.memory import has_room
+from ..models.families import Model
 from ..runner import Runner
-from . import packer
+from ..scheduler import Chunk, Scheduler
+from ..sequence import Sequence
 from .drafter import Drafter
 
 log = logging.getLogger(__name__)
@@ -20,39 +24,52 @@ LEAST_WEIGHT_BYTES = 64 << 20  # a smaller model's steps are not bound by readin
 class CopyMaker:
     def __init__(self, loaded: Loaded, settings: EngineConfig, engine: Engine) -> None:
         self._loaded, self._settings, self._engine = loaded, settings, engine
-        self._wanted = loaded.small_copy if _is_wanted(loaded, settings, engine) else None
-        self._packer: subprocess.Popen[bytes] | None = None
+        self._to_make = loaded.small_copy if self._is_wanted() else None
+        self._made: Model | None = None
 
-    def tend(self) -> None:
-        """Does whatever is due, if no request is running: mapping the copy takes longer than a step."""
-        if self._wanted is None or self._engine.scheduler.running:
-            return
-        if self._packer is not None and self._packer.poll() is None:
-            return
-        if self._wanted.cached:
-            self._wanted = None
-            self._adopt()
-        elif self._packer is None:
+    def tend(self, computing: Computing) -> None:
+        """The first call starts the work. The first one after that with no request running ends it."""
+        engine = self._engine
+        if self._to_make is not None:
+            threading.Thread(target=self._make, args=(self._to_make,), name="small-copy", daemon=True).start()
+            self._to_make = None
+        elif self._made is not None and not engine.scheduler.running:
+            with computing():
+                runner = warm_runner(self._loaded, self._made, engine.pages, engine.scheduler)
+            engine.speculator.proposers.append(Drafter(self._loaded.backend, runner))
+            self._made = None
+            log.info("Drafting with a small copy of the model")
+
+    def _is_wanted(self) -> bool:
+        loaded = self._loaded
+        return (
+            self._settings.speculate == "auto"
+            and self._settings.draft_model is None
+            and not self._engine.scheduler.cache.stateful  # drafting would move the model's own state
+            and loaded.weight_bytes >= LEAST_WEIGHT_BYTES
+            and loaded.small_copy is not None
+            and has_room(loaded.weight_bytes + loaded.small_copy.size + loaded.blocks * loaded.plan.block_bytes)
+        )
+
+    def _make(self, copy: SmallCopy) -> None:
+        """On a side thread, which only waits and maps: packing here would contend with steps for the interpreter."""
+        if not copy.cached:
             log.info("Making a small copy of the model to draft with, in the background")
             settings = self._loaded.checkpoint.settings.model_dump_json(), self._settings.model_dump_json()
-            command = [sys.executable, "-P", "-m", packer.__name__, *settings]
-            self._packer = subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL)
-        else:
-            self._wanted = None
-            log.warning("Making a small copy of the model failed with status %d", self._packer.returncode)
-
-    def _adopt(self) -> None:
-        engine, small = self._engine, replace(self._loaded, model=load_small_copy(self._loaded))
-        engine.speculator.proposers.append(Drafter(small.backend, Runner(small, engine.pages, engine.scheduler)))
-        log.info("Drafting with a small copy of the model")
+            command = [sys.executable, "-P", "-m", f"{__package__}.packer", *settings]
+            with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as packer:
+                complaint = packer.stderr.read().strip().rpartition("\n")[2] if packer.stderr else ""
+            if not copy.cached:
+                log.warning("Going without a small copy; packing ended with status %d %s", packer.returncode, complaint)
+                return
+        self._made = load_small_copy(self._loaded)
 
 
-def _is_wanted(loaded: Loaded, settings: EngineConfig, engine: Engine) -> bool:
-    return (
-        settings.speculate == "auto"
-        and settings.draft_model is None
-        and not engine.scheduler.cache.stateful  # drafting would move the model's own state
-        and loaded.weight_bytes >= LEAST_WEIGHT_BYTES
-        and loaded.small_copy is not None
-        and has_room(loaded.weight_bytes + loaded.small_copy.size + loaded.blocks * loaded.plan.block_bytes)
-    )
+def warm_runner(loaded: Loaded, copy: Model, pages: Pages, scheduler: Scheduler) -> Runner:
+    """Runs one token, in blocks that it gives back, so that no stream pays for a first call."""
+    runner, sequence = Runner(replace(loaded, model=copy), pages, scheduler), Sequence([0], b"")
+    scheduler.cache.open(sequence)
+    scheduler.grow(sequence, 1)
+    runner.run([Chunk(sequence, 0, 1, 1)])
+    scheduler.cache.release(sequence)
+    return runner
