@@ -1,8 +1,11 @@
-"""Decides, for each prompt that has a source, between fetching its missing KV and computing it here."""
+"""What a worker does about the prompts that have a source: whether to fetch their KV, and how to wait for it."""
 
 from .scheduler import Scheduler
+from .sequence import Sequence
 from .step_times import StepTimes
 from .transfer.receiver import Receiver
+
+LONGEST_PAUSE = 4  # steps
 
 
 def start_fetches(scheduler: Scheduler, receiver: Receiver, times: StepTimes | None) -> None:
@@ -20,3 +23,14 @@ def start_fetches(scheduler: Scheduler, receiver: Receiver, times: StepTimes | N
             local += missing + tail
         else:
             receiver.fetch(sequence, sequence.source)
+
+
+def courtesy(running: list[Sequence]) -> float:
+    """How many steps' time to pause after a step, on cores that are shared with the source.
+
+    A step of a few streams is bound by memory, so it makes poor use of a core that prompts could have. The pause is a
+    quarter of the step with one prompt waiting beside eight streams, and grows as the prompts gain in number.
+    """
+    waiting = sum([sequence.source is not None for sequence in running])
+    streams = sum([sequence.streaming for sequence in running])
+    return min(LONGEST_PAUSE, 2 * waiting / streams) if streams else 0

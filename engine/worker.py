@@ -15,6 +15,7 @@ from ..configs.folders import local_router_address
 from ..configs.settings import EngineConfig, LinkConfig, ModelConfig, WorkerConfig
 from ..kernels.interface import Backend
 from .engine import Engine
+from .fetching import courtesy
 from .loading.load import load
 from .protocol import messages
 from .protocol.messages import Heartbeat, Output, Report, Role, Status, ToWorker
@@ -28,9 +29,6 @@ from .warm_up import warm_up
 log = logging.getLogger(__name__)
 POLL_SECONDS = 0.001
 FAREWELL_MILLISECONDS = 200  # for the last reports to leave
-# Decoding is bound by memory, so it makes poor use of a core that a prompt could have. While it waits for KV from a
-# worker on the same cores, it pauses for this share of each step.
-COURTESY = 0.4
 
 
 def serve(model: ModelConfig, settings: EngineConfig, link: LinkConfig, worker: WorkerConfig) -> None:
@@ -71,8 +69,8 @@ class Worker:
                 if self._role != "prefill":
                     self._copy.tend(self._pulse.computing)
                 self._wait(0 if engine.expecting else pause)
-            elif engine.receiver.waiting and self._backend.crowded:
-                self._wait(min(pause, COURTESY * (time.monotonic() - started)))
+            elif self._backend.crowded and (share := courtesy(scheduler.running)):
+                self._wait(min(pause, share * (time.monotonic() - started)))
         self._beat()
         for link in self._links:
             link.socket.linger = FAREWELL_MILLISECONDS

@@ -61,10 +61,6 @@ class Receiver:
     def sockets(self) -> list[zmq.Socket]:
         return [socket for peer in self._peers.values() for socket in (peer.socket, peer.monitor)]
 
-    @property
-    def waiting(self) -> bool:
-        return bool(self._imports)
-
     def is_fetching(self, sequence: Sequence) -> bool:
         return sequence in self._by_sequence
 
