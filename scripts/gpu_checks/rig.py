@@ -235,7 +235,8 @@ def serve_prefill(device: str, setup: str) -> None:
         while True:
             steps = engine.steps
             engine.step()
-            if leaving in zmq.select([*engine.sockets, leaving], [], [], 0.001 if engine.steps == steps else 0)[0]:
+            # ZMQ reports a closed pipe as an error, and not as readable.
+            if zmq.select(engine.sockets, [], [leaving], 0.001 if engine.steps == steps else 0)[2]:
                 return
 
 
