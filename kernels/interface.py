@@ -23,10 +23,11 @@ Activation = Literal["gelu", "sigmoid"]
 GELU_TERMS = math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi)  # gelu(x) = x * sigmoid(a * x + b * x**3)
 Scheme = Literal["int8", "fp8", "int6"]
 WEIGHT_BITS: dict[Scheme, int] = {"int8": 8, "fp8": 8, "int6": 6}
+SCALE_BLOCK = 128  # inputs that share a scale, where a row of FP8 weights has more than one
 
 
 class Quantized(NamedTuple):
-    """A matrix in few bits, laid out as the back end likes."""
+    """A matrix in few bits, laid out as the back end likes. FP8 is as published: a row of each for each output."""
 
     codes: Tensor
     scales: Tensor  # float32

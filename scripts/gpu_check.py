@@ -16,7 +16,7 @@ import torch
 from rich.console import Console
 from rich.table import Table
 
-PARTS = ["kernels", "graphs", "split", "speed", "peer"]
+PARTS = ["kernels", "graphs", "split", "8-bit", "speed", "peer"]
 
 
 def parse() -> argparse.Namespace:
@@ -33,12 +33,13 @@ def parse() -> argparse.Namespace:
 def main(options: argparse.Namespace) -> int:
     os.environ["HF_HUB_OFFLINE"] = "1"
     os.environ["TRITON_INTERPRET"] = str(int(options.device == "cpu"))  # Triton reads it on import
-    from gpu_checks import agreement, speed
+    from gpu_checks import agreement, eight_bits, speed
     from gpu_checks.rig import Rig, Row
 
     rig, rows, started = Rig(options.device), list[Row](), time.monotonic()
-    checks = [agreement.kernels, agreement.graphs, agreement.split, *speed.MEASUREMENTS, speed.peer]
-    parts = ["kernels", "graphs", "split", *["speed"] * len(speed.MEASUREMENTS), "peer"]
+    timings = [*speed.MEASUREMENTS, eight_bits.eight_bit_speed]
+    checks = [agreement.kernels, agreement.graphs, agreement.split, eight_bits.eight_bit_products, *timings, speed.peer]
+    parts = ["kernels", "graphs", "split", "8-bit", *["speed"] * len(timings), "peer"]
     for part, check in zip(parts, checks, strict=True):
         if part in options.skip:
             continue

@@ -34,6 +34,8 @@ def predictor(checkpoint: Checkpoint, scheme: str | None) -> Predictor:
     """Gives the log-probabilities that predict a piece's scored tokens, and a draw from each."""
     small = scheme == "small-copy"
     loaded = load(checkpoint, EngineConfig.model_validate({"quantization": None if small else scheme}))
+    if len(loaded.plan.groups) > 1:
+        raise SystemExit("this script needs a model whose layers all attend alike")
     ops, model, blocks = loaded.backend, load_small_copy(loaded) if small else loaded.model, PIECE // BLOCK_SIZE
     config = model.config
     pool = ops.new_pool(config.num_hidden_layers, config.kv_heads, blocks, BLOCK_SIZE, config.head_size)

@@ -11,7 +11,7 @@ import torch
 from ...configs.errors import StartupError
 from ...configs.folders import cache_folder, runtime_folder
 from ...configs.settings import EngineConfig
-from ...kernels.interface import Backend
+from ...kernels.interface import Backend, Scheme
 from ..models.config import DecoderConfig
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
@@ -54,6 +54,17 @@ def choose_kv_dtype(settings: EngineConfig, device: torch.device, dtype: torch.d
     if device.type != "cuda":
         raise StartupError("--kv-cache-dtype fp8 needs a GPU, and this worker runs on the CPU")
     return torch.float8_e4m3fn
+
+
+def choose_scheme(settings: EngineConfig, device: torch.device, backend: Backend | None, fp8: bool) -> Scheme | None:
+    """An `fp8` checkpoint stays so where FP8 can be multiplied, and is widened elsewhere."""
+    if backend:
+        multiplies_fp8 = "fp8" in backend.schemes
+    else:
+        multiplies_fp8 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
+    if settings.quantization == "fp8" and not multiplies_fp8:
+        raise StartupError("--quantization fp8 needs a GPU of compute capability 8.9 or later: use int8")
+    return settings.quantization or ("fp8" if fp8 and multiplies_fp8 else None)
 
 
 def open_backend(settings: EngineConfig, device: torch.device, dtype: torch.dtype) -> Backend:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -16,11 +17,12 @@ from ..models.families import Family, Model, identify
 from ..protocol.keys import BLOCK_SIZE
 from ..protocol.messages import Layout
 from ..weights import Parameter, Weights
-from .backends import choose_device, choose_dtype, choose_kv_dtype, open_backend
+from .backends import choose_device, choose_dtype, choose_kv_dtype, choose_scheme, open_backend
+from .fp8 import Fp8Source, is_fp8
 from .memory import pool_blocks
 from .quantization import Division
 from .sources import DummySource, SafetensorsSource
-from .store import Store
+from .store import Source, Store
 
 SMALL_SCHEME: Scheme = "int6"
 
@@ -63,17 +65,20 @@ def load(checkpoint: Checkpoint, settings: EngineConfig, backend: Backend | None
     dtype = backend.dtype if backend else choose_dtype(settings, config)
     kv_dtype = backend.kv_dtype if backend else choose_kv_dtype(settings, device, dtype)
     parameters = _list_parameters(family, config)
-    scheme = settings.quantization
+    scheme = choose_scheme(settings, device, backend, is_fp8(checkpoint))
+    source = cache(partial(_open_source, checkpoint, settings, device))
+    if scheme == "fp8" and is_fp8(checkpoint) and isinstance(published := source(), Fp8Source):
+        # Only the weights themselves tell for sure which matrices are in FP8, and so how much memory they take.
+        parameters = [replace(p, quantizable=p.quantizable and published.holds(p)) for p in parameters]
     division = Division.of(parameters, scheme, config.tie_word_embeddings)
     weight_bytes = division.plain_bytes(dtype.itemsize) + division.quantized_bytes
     plan = config.cache_plan(kv_dtype.itemsize)
     blocks = pool_blocks(settings, device, weight_bytes, plan, checkpoint.max_model_len)
 
-    source = DummySource(device) if settings.load_format == "dummy" else SafetensorsSource(checkpoint.weight_files())
+    digests = checkpoint.config_digest, checkpoint.tokenizer_digest, source().digest
     backend = backend or open_backend(settings, device, dtype)
-    digests = checkpoint.config_digest, checkpoint.tokenizer_digest, source.digest
     layout = Layout(*digests, str(dtype).removeprefix("torch."), BLOCK_SIZE, backend.kv_format, scheme)
-    store = Store(source, backend, layout)
+    store = Store(source(), backend, layout)
     tensors = store.plain(division.plain)
     weights = Weights(lambda parameter: tensors.get(parameter.name, torch.empty(0)))
     if scheme:
@@ -96,6 +101,13 @@ def load_small_copy(loaded: Loaded) -> Model:
     square = torch.zeros(16, 16, device=backend.device)
     backend.linear(square, Matrix(square, len(square), quantized=backend.quantize(square, False, SMALL_SCHEME)))
     return copy.build(replace(copy.weights, quantized=quantized))
+
+
+def _open_source(checkpoint: Checkpoint, settings: EngineConfig, device: torch.device) -> Source:
+    if settings.load_format == "dummy":
+        return DummySource(device)
+    stored = SafetensorsSource(checkpoint.weight_files())
+    return Fp8Source(stored) if is_fp8(checkpoint) else stored
 
 
 def _list_parameters(family: Family, config: DecoderConfig) -> list[Parameter]:

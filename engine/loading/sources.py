@@ -20,14 +20,18 @@ class SafetensorsSource:
         self.digest = hashlib.sha256(b"".join(_file_digest(file) for file in files)).hexdigest()[:16]
 
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        if (found := locate(name, shape, self._homes)) is None:
+        if (tensor := self.find(name, shape)) is None:
             raise StartupError(f"the weights in {self._files[0].parent} have no tensor {name}")
-        # Opening for each tensor lets go of the shard's pages as loading goes on.
-        with safe_open(self._homes[found.name], "pt") as shard:
-            tensor = shard.get_tensor(found.name)[found.index]
         if tensor.shape != shape:
             raise StartupError(f"{name} has shape {tuple(tensor.shape)}, but config.json implies {shape}")
         return tensor
+
+    def find(self, name: str, shape: tuple[int, ...] = ()) -> Tensor | None:
+        if (found := locate(name, shape, self._homes)) is None:
+            return None
+        # Opening for each tensor lets go of the shard's pages as loading goes on.
+        with safe_open(self._homes[found.name], "pt") as shard:
+            return shard.get_tensor(found.name)[found.index]
 
     @cached_property
     def _homes(self) -> dict[str, Path]:

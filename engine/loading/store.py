@@ -12,13 +12,16 @@ from ...kernels.interface import Backend, Quantized, Scheme
 from ..protocol.messages import Layout
 from ..weights import Parameter
 from .disk_cache import cache_path, cached_file
+from .fp8 import Fp8Source
 from .packed import map_tensors, write_tensors
 from .sources import DummySource, SafetensorsSource
+
+Source = SafetensorsSource | DummySource | Fp8Source
 
 
 @dataclass(frozen=True)
 class Store:
-    source: SafetensorsSource | DummySource
+    source: Source
     backend: Backend
     layout: Layout
 
@@ -44,16 +47,18 @@ class Store:
     def _pack(self, parameters: list[Parameter]) -> Iterator[tuple[str, Tensor]]:
         backend = self.backend
         for parameter in track(parameters, "Loading weights", console=Console(stderr=True)):
-            whole = self._read(parameter)
+            whole = parameter.assemble(self.source.read)
             ready = backend.pack(whole, parameter.gated) if whole.ndim == 2 else whole.to(backend.device, torch.float32)
             yield parameter.name, ready
 
     def _quantize(self, parameters: list[Parameter], scheme: Scheme) -> Iterator[tuple[str, Tensor]]:
+        source, backend = self.source, self.backend
         # A small copy is made while the worker serves, when a progress bar would only mislead.
         console = Console(stderr=True, quiet=scheme != self.layout.quantization)
         for parameter in track(parameters, f"Loading {scheme} weights", console=console):
-            ready = self.backend.quantize(self._read(parameter), parameter.gated, scheme)
+            if scheme == "fp8" and isinstance(source, Fp8Source):
+                parts = (parameter.assemble(read).to(backend.device) for read in (source.codes, source.scales))
+                ready = Quantized(*parts)
+            else:
+                ready = backend.quantize(parameter.assemble(source.read), parameter.gated, scheme)
             yield from ((f"{parameter.name} {field}", tensor) for field, tensor in ready._asdict().items())
-
-    def _read(self, parameter: Parameter) -> Tensor:
-        return parameter.assemble(self.source.read)

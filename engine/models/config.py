@@ -23,7 +23,6 @@ class DecoderConfig(Struct, frozen=True, kw_only=True):
     head_dim: Size | None = None
     rms_norm_eps: float = 1e-6
     tie_word_embeddings: bool = False
-    quantization_config: None = None
     # transformers 5 writes `dtype` and `rope_parameters`; earlier versions wrote the others.
     dtype: str | None = None
     torch_dtype: str | None = None

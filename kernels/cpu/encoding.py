@@ -35,7 +35,6 @@ from .vectors import as_bits, as_floats, fma, lane_max, lane_sum, load, maximum,
 SHIFTER = 1.5 * 2**23  # adding it rounds to an integer, and leaves that in the low bits
 TINY = 1e-30  # stands for the size of a row or group of zeros
 EACH_BYTE = 0x01010101
-NARROW_REACH = 0.9  # the share of a row's range that fewer than 8 bits cover; clipping the rest buys finer steps
 
 
 @inline
@@ -63,11 +62,10 @@ def encode_weights(arguments: Pointer, task: Task) -> None:
             largest = maximum(largest, _largest(a, b, c, d))
             for index, vector in enumerate((a, b, c, d)):
                 store(turned + start + index * LANES, vector)
-        step = lane_max(largest) * (2 / top) * (1.0 if op.bits == 8 else NARROW_REACH)
+        step = lane_max(largest) * (2 / top)
         op.scales[row] = step / GROUP  # each of the two turns makes vectors longer by the square root of that
         for i in range(0, groups * GROUP, LANES):
-            below_top = maximum(0.0, top / 2 - load(turned + i) * (1 / step))
-            _round(steps + i // 4, maximum(0.0, float(top) - below_top))
+            _round(steps + i // 4, load(turned + i) * (1 / step) + top / 2)
         _join_bits(op.codes + row * groups * STEPS * op.bits // 8, steps, groups * STEPS, op.bits)
 
 

@@ -7,6 +7,7 @@ words is one stream of bits, holding term k of successive steps.
 import math
 from dataclasses import dataclass
 
+from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
@@ -65,6 +66,8 @@ class IntegerProduct:
                 for v, total in enumerate(row):
                     home = self.sums + corner + (r * COLUMNS + v * LANES)
                     store(b, home, fma(b, to_floats(b, b.load(total)), scale, load(b, home)))
+            # Or LLVM would keep the sums in registers for the next group, where there is no room for them.
+            b.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
 
     def _unpack(self, words: Address, step: int) -> Value:
         b, (word, shift) = self.b, divmod(step * self.bits, 8)

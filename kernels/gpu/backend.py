@@ -12,8 +12,20 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..batch import Batch, BatchBuffers
-from ..interface import Activation, Backend, DeltaNet, Download, Draws, Experts, HeadNorms, Matrix, Scores
-from . import activations, attention, paging, products, sampling
+from ..interface import (
+    Activation,
+    Backend,
+    DeltaNet,
+    Download,
+    Draws,
+    Experts,
+    HeadNorms,
+    Matrix,
+    Quantized,
+    Scheme,
+    Scores,
+)
+from . import activations, attention, paging, products, quantization, sampling
 from .activations import Norm
 from .delta import delta_net
 from .driver import Driver
@@ -27,6 +39,7 @@ KERNEL_VERSION = 1  # goes up with any change to the bits of a reproducible resu
 
 class GpuBackend(Backend):
     asynchronous = True
+    schemes = tuple(quantization.CODES)
     tile_rows = attention.TILE_ROWS
 
     def __init__(
@@ -53,6 +66,9 @@ class GpuBackend(Backend):
     @property
     def kv_dtype(self) -> torch.dtype:
         return self._kv_dtype
+
+    def quantize(self, weight: Tensor, gated: bool, scheme: Scheme) -> Quantized:
+        return quantization.quantize(weight.to(self.device), scheme)
 
     def upload(self, values: NDArray[np.generic]) -> Tensor:
         return self._traffic.upload(torch.from_numpy(values))

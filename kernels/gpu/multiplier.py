@@ -28,18 +28,20 @@ class Multiplier:
         return _multiply(x, matrix, residual, dtype, self._choose(x, matrix, residual, dtype))
 
     def _choose(self, x: Tensor | Norm, matrix: Matrix, residual: Tensor | None, dtype: torch.dtype) -> Shape | None:
-        rows, weight = len(x.hidden if isinstance(x, Norm) else x), matrix.weight
+        source, weights = x.hidden if isinstance(x, Norm) else x, matrix.quantized or [matrix.weight]
+        rows, fixed = len(source), products.fixed_shape(len(source), source.dtype, matrix.gated)
         if self._reproducible:
-            return products.fixed_shape(rows, weight.dtype, matrix.gated)
+            return fixed
+        usual = fixed if matrix.quantized else None  # cuBLAS cannot widen 8-bit weights
         if not 0 < rows <= FEW_ROWS:
-            return None
+            return usual
         fusions = type(x), matrix.gated, matrix.bias is None, residual is None
-        kind = triton.next_power_of_2(rows), weight.shape, dtype, fusions
+        kind = triton.next_power_of_2(rows), *((part.shape, part.dtype) for part in weights), dtype, fusions
         if self.measuring and kind not in self.choices:
             trial = partial(_multiply, x, matrix, None if residual is None else residual.clone(), dtype)
-            shapes = [None, *products.streaming_shapes(weight.dtype, matrix.gated)]
+            shapes = [usual, *products.streaming_shapes(source.dtype, matrix.gated)]
             self.choices[kind] = min(shapes, key=lambda shape: self._driver.seconds(partial(trial, shape)))
-        return self.choices.get(kind)
+        return self.choices.get(kind, usual)
 
 
 def _multiply(

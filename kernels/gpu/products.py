@@ -14,11 +14,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..interface import Matrix
+from ..interface import SCALE_BLOCK, Matrix
 from .activations import Norm, gate, silu
 
 FEW_ROWS, SOME_ROWS = 16, 128
 MOST_REGISTERS = 255  # left to choose, the assembler may spill to fit more programs
+BLOCK = tl.constexpr(SCALE_BLOCK)
 BAND = tl.constexpr(8)  # row tiles that run together, so that the L2 cache serves both operands
 
 
@@ -69,10 +70,13 @@ def with_triton(x: Tensor | Norm, matrix: Matrix, residual: Tensor | None, dtype
     source, scales, epsilon = x if isinstance(x, Norm) else (x, None, 0.0)
     rows, inputs = source.shape
     result = source.new_empty(rows, matrix.outputs, dtype=dtype) if residual is None else residual
+    weight, row_scales = matrix.quantized or (matrix.weight, None)
+    blocks = 1 if row_scales is None else row_scales.shape[1]
     product_kernel[(triton.cdiv(rows, shape.rows) * triton.cdiv(matrix.outputs, shape.outputs),)](
-        source, scales, matrix.weight, matrix.bias, result, rows, epsilon,
+        source, scales, weight, row_scales, matrix.bias, result, rows, epsilon,
         INPUTS=inputs, OUTPUTS=matrix.outputs, GATED=matrix.gated, ADD=residual is not None,
-        ROWS=shape.rows, COLUMNS=shape.outputs, STEP=shape.inputs,
+        ROWS=shape.rows, COLUMNS=shape.outputs,
+        STEP=min(shape.inputs, SCALE_BLOCK) if blocks > 1 else shape.inputs, BLOCKS=blocks,
         num_warps=shape.warps, num_stages=shape.stages, enable_fp_fusion=False, maxnreg=MOST_REGISTERS,
     )  # fmt: skip
     return result
@@ -80,11 +84,15 @@ def with_triton(x: Tensor | Norm, matrix: Matrix, residual: Tensor | None, dtype
 
 @triton.jit(do_not_specialize=["count"])
 def product_kernel(
-    x: tl.tensor, scales: tl.tensor, weight: tl.tensor, bias: tl.tensor, result: tl.tensor, count: int, epsilon: float,
+    x: tl.tensor, scales: tl.tensor, weight: tl.tensor, row_scales: tl.tensor, bias: tl.tensor, result: tl.tensor,
+    count: int, epsilon: float,
     INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, GATED: tl.constexpr, ADD: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr, BLOCKS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """With a norm's `scales`, a row's root mean square is gathered along the way and divided out at the end."""
+    """With a norm's `scales`, a row's root mean square is gathered along the way and divided out at the end.
+
+    With `row_scales`, `BLOCKS` to a row, the weights are 8-bit codes, which are widened in registers.
+    """
     per_band = BAND * tl.cdiv(OUTPUTS, COLUMNS)
     band, place = tl.program_id(0) // per_band * BAND, tl.program_id(0) % per_band
     height = tl.minimum(tl.cdiv(count, ROWS) - band, BAND)
@@ -106,10 +114,16 @@ def product_kernel(
             squares += wide * wide
             values = (wide * tl.load(scales + inputs, within, 0.0)[:, None]).to(values.dtype)
         offsets, present = columns * INPUTS + inputs[None, :], has_column & within[None, :]
-        sums = tl.dot(tl.load(weight + offsets, present, 0.0), values, sums, input_precision="ieee")
+        block = (first_column + columns) * BLOCKS + start // BLOCK
+        sums = _add_step(sums, tl.load(weight + offsets, present, 0.0), values, row_scales, block, has_column, BLOCKS)
         if GATED:
-            ups = tl.dot(tl.load(up_weight + offsets, present, 0.0), values, ups, input_precision="ieee")
+            tile = tl.load(up_weight + offsets, present, 0.0)
+            ups = _add_step(ups, tile, values, row_scales, OUTPUTS * BLOCKS + block, has_column, BLOCKS)
 
+    if row_scales is not None and BLOCKS == 1:
+        sums *= tl.load(row_scales + first_column + columns, has_column, 0.0)
+        if GATED:
+            ups *= tl.load(row_scales + OUTPUTS + first_column + columns, has_column, 0.0)
     if scales is not None:
         factors = tl.rsqrt(tl.sum(squares, 0) / INPUTS + epsilon)[None, :]
         sums, ups = sums * factors, ups * factors
@@ -123,3 +137,13 @@ def product_kernel(
     if ADD:
         sums += tl.load(targets, has_row & has_column, 0.0).to(tl.float32)
     tl.store(targets, sums, has_row & has_column)
+
+
+@triton.jit
+def _add_step(
+    sums: tl.tensor, tile: tl.tensor, values: tl.tensor, row_scales: tl.tensor, block: tl.tensor, has_column: tl.tensor,
+    BLOCKS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    if BLOCKS > 1:
+        tile = tile.to(tl.float32) * tl.load(row_scales + block, has_column, 0.0)
+    return tl.dot(tile.to(values.dtype), values, sums, input_precision="ieee")

@@ -94,6 +94,7 @@ class Setup(Struct, frozen=True):
     model: Model
     pool_tokens: int
     reproducible: bool = False
+    quantization: str | None = None
 
 
 class Reply(Struct):
@@ -132,6 +133,7 @@ class Rig:
 
     def settings(self, setup: Setup) -> EngineConfig:
         values = dict(load_format="dummy", disaggregate="always", prefix_caching=False, max_num_seqs=self.streams)
+        values |= dict(quantization=setup.quantization)
         memory = max(setup.pool_tokens, 2 * self.prompt + BLOCK_SIZE) * setup.model.token_bytes
         return EngineConfig.model_validate(values | dict(max_num_batched_tokens=self.prompt, kv_cache_memory=memory))
 

@@ -24,7 +24,11 @@ FOLDER = Path(__file__).parent
 def test_the_kernel_tests_pass_on_narrower_vectors(name, features, selection):
     command = [sys.executable, "-m", "pytest", "-qx", "-p", "no:cacheprovider", "-k", selection]
     forced = os.environ | {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}
-    files = [FOLDER / "test_cpu.py", FOLDER / "test_cpu_sampling.py"]
+    files = [
+        FOLDER / "test_cpu.py",
+        FOLDER / "test_cpu_sampling.py",
+        FOLDER.parent / "quantization" / "test_cpu_integers.py",
+    ]
     result = subprocess.run([*command, *files], env=forced, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
 

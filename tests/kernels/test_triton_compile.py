@@ -17,7 +17,10 @@ from support.triton_variants import Variant
 
 pytestmark = pytest.mark.triton
 BOTH = ["Llama-3.2-1B:bfloat16:hybrid", "Llama-3.1-8B:bfloat16", "Llama-3.1-8B:bfloat16:reproducible"]
-JOBS = {80: [*BOTH, "heads-of-256:float16"], 90: [*BOTH, "Llama-3.1-8B:bfloat16:fp8"]}
+JOBS = {
+    80: [*BOTH, "heads-of-256:float16", "Llama-3.1-8B:bfloat16:int8-rows"],
+    90: [*BOTH, "Llama-3.1-8B:bfloat16:fp8:fp8-blocks", "Llama-3.1-8B:bfloat16:reproducible:fp8-rows"],
+}
 CAPABILITIES = list(JOBS)
 SHARED_BYTES = 99 << 10  # what a program may have on the smallest cards since the A100
 

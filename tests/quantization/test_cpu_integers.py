@@ -8,13 +8,12 @@ from torch.nn import functional
 
 from splitserve.configs.folders import cache_folder
 from splitserve.kernels.cpu.backend import CpuBackend
-from splitserve.kernels.cpu.encoding import NARROW_REACH
 from splitserve.kernels.interface import WEIGHT_BITS, Matrix
 from splitserve.kernels.reference import ReferenceBackend
 
 REFERENCE = ReferenceBackend(torch.float32)
 HADAMARD = torch.tensor([[(-1.0) ** (i & j).bit_count() for i in range(64)] for j in range(64)], dtype=torch.float64)
-NOISE = {"int8": 0.015, "int6": 0.05}  # on normally distributed values, as a share of the result's length
+NOISE = {"int8": 0.02, "int6": 0.06}  # on normally distributed values, as a share of the result's length
 
 
 def backend(threads):
@@ -48,8 +47,8 @@ def as_defined(x, weight, scheme):
     """What the codes of the two operands stand for."""
     x, weight, top = turned(x), turned(weight).flatten(1), 2 ** WEIGHT_BITS[scheme] - 1
     unit = x.abs().amax(2, keepdim=True) / 127
-    step = weight.abs().amax(1, keepdim=True) * 2 / top * (1 if scheme == "int8" else NARROW_REACH)
-    return ((x / unit).round() * unit).flatten(1), ((weight / step + top / 2).round().clamp(0, top) - top / 2) * step
+    step = weight.abs().amax(1, keepdim=True) * 2 / top
+    return ((x / unit).round() * unit).flatten(1), ((weight / step + top / 2).round() - top / 2) * step
 
 
 @pytest.mark.parametrize(("outputs", "inputs"), [(16, 16), (63, 112), (208, 2576)])

@@ -1,6 +1,6 @@
 """Runs a real model's shapes through the GPU back end with no GPU, compiling each launch instead of running it.
 
-    python -m support.triton_variants CAPABILITY MODEL:DTYPE[:reproducible][:fp8][:hybrid] ...
+    python -m support.triton_variants CAPABILITY MODEL:DTYPE[:reproducible][:fp8][:hybrid][:WEIGHTS] ...
 
 prints a JSON `Variant` a line. It needs a process of its own, in which Triton is not interpreting. Tensors are on
 torch's meta device, so they take no memory, and one left on the host by mistake is noticed.
@@ -22,10 +22,11 @@ from triton.backends.compiler import GPUTarget
 from splitserve.kernels.batch import BatchBuffers, Span
 from splitserve.kernels.gpu.backend import GpuBackend
 from splitserve.kernels.gpu.driver import Card, Driver
-from splitserve.kernels.interface import DeltaNet, Draws, Experts, HeadNorms, Matrix
+from splitserve.kernels.interface import DeltaNet, Draws, Experts, HeadNorms, Matrix, Quantized
 
 META = torch.device("meta")
 BLOCK_SIZE = 16
+WEIGHTS = {"int8-rows": ("int8", None), "fp8-rows": ("fp8", None), "fp8-blocks": ("fp8", 128)}
 
 
 class Model(msgspec.Struct):
@@ -70,11 +71,17 @@ class Caller:
         kv_dtype = torch.float8_e4m3fn if "fp8" in options else dtype
         self.model, self.ops = model, GpuBackend(dtype, Imagined(), kv_dtype, "reproducible" in options)
         self.hybrid = "hybrid" in options
+        self.weights = next((WEIGHTS[option] for option in options if option in WEIGHTS), None)
         self.pool = self.ops.new_pool(2, model.kv_heads, 100_000, BLOCK_SIZE, model.head_dim)
         self.buffers = BatchBuffers(4099, 2**16, BLOCK_SIZE, self.ops.tile_rows, META)
 
     def matrix(self, outputs, inputs, gated=False):
-        return Matrix(torch.empty(outputs * (1 + gated), inputs, dtype=self.ops.dtype, device=META), outputs, gated)
+        weight = torch.empty(outputs * (1 + gated), inputs, dtype=self.ops.dtype, device=META)
+        if self.weights is None:
+            return Matrix(weight, outputs, gated)
+        scheme, block = self.weights
+        codes, scales = self.ops.quantize(weight, gated, scheme)
+        return Matrix(weight, outputs, gated, None, Quantized(codes, scales.repeat(1, inputs // (block or inputs))))
 
     def run(self, *extents):
         """Each extent is (start, rows, outputs)."""
