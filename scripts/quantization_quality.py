@@ -37,8 +37,7 @@ def predictor(checkpoint: Checkpoint, scheme: str | None) -> Predictor:
     if len(loaded.plan.groups) > 1:
         raise SystemExit("this script needs a model whose layers all attend alike")
     ops, model, blocks = loaded.backend, load_small_copy(loaded) if small else loaded.model, PIECE // BLOCK_SIZE
-    config = model.config
-    pool = ops.new_pool(config.num_hidden_layers, config.kv_heads, blocks, BLOCK_SIZE, config.head_size)
+    pool = ops.new_pool(loaded.plan.layers, loaded.plan.kv_heads, blocks, BLOCK_SIZE, loaded.plan.head_size)
     buffers = BatchBuffers(PIECE, blocks, BLOCK_SIZE, ops.tile_rows, ops.device)
     forward, ones = partial(model.forward, pool), torch.ones(SCORED - 1, device=ops.device)
     draws = Draws(TEMPERATURE * ones, 0 * ones.int(), ones, 0 * ones, ones.cumsum(0).long())
