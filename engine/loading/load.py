@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...configs.checkpoint import Checkpoint
 from ...configs.settings import EngineConfig
-from ...kernels.interface import Backend, Matrix, Scheme
+from ...kernels.interface import Backend, Scheme
 from ...kernels.reference import ReferenceBackend
 from ..cache.groups import CachePlan
 from ..models.config import DecoderConfig
@@ -93,14 +93,13 @@ def load(checkpoint: Checkpoint, settings: EngineConfig, backend: Backend | None
 
 
 def load_small_copy(loaded: Loaded) -> Model:
-    """The same model in fewer bits, to draft with. It shares the back end, the pool and all unquantised tensors."""
+    """The same model in fewer bits, to draft with. It shares the back end, the pool and all unquantised tensors.
+
+    Packing runs on the back end, so another thread than the back end's may call this only once the copy is cached.
+    """
     if (copy := loaded.small_copy) is None:
         raise ValueError("this model has no small copy")
-    backend, quantized = loaded.backend, copy.store.quantized(copy.division.quantized, SMALL_SCHEME)
-    # One tiny product, so that its kernels are compiled now and not in the middle of a step.
-    square = torch.zeros(16, 16, device=backend.device)
-    backend.linear(square, Matrix(square, len(square), quantized=backend.quantize(square, False, SMALL_SCHEME)))
-    return copy.build(replace(copy.weights, quantized=quantized))
+    return copy.build(replace(copy.weights, quantized=copy.store.quantized(copy.division.quantized, SMALL_SCHEME)))
 
 
 def _open_source(checkpoint: Checkpoint, settings: EngineConfig, device: torch.device) -> Source:
