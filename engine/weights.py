@@ -50,9 +50,13 @@ class Weights:
     provide: Callable[[Parameter], Tensor]
     prefix: str = ""
     quantized: Mapping[str, Quantized] = field(default_factory=dict)  # by `Parameter.name`
+    quantizable: bool = True
 
     def within(self, module: str) -> Self:
         return replace(self, prefix=f"{self.prefix}{module}.")
+
+    def unquantized(self) -> Self:
+        return replace(self, quantizable=False)
 
     def vector(self, module: str, size: int) -> Tensor:
         return self.provide(self._stack({module: size}, "weight"))
@@ -68,10 +72,9 @@ class Weights:
         bias: bool = False,
         gated: bool = False,
         turns: Turns | None = None,
-        quantizable: bool = True,
     ) -> Matrix:
         """Fuses linear modules, given with their output widths, into one product."""
-        parameter = Parameter(self._stack(modules, "weight", inputs).parts, gated, quantizable, turns)
+        parameter = Parameter(self._stack(modules, "weight", inputs).parts, gated, self.quantizable, turns)
         weight, biases = self.provide(parameter), self.provide(self._stack(modules, "bias")) if bias else None
         outputs = parameter.elements // inputs // (2 if gated else 1)
         return Matrix(weight, outputs, gated, biases, self.quantized.get(parameter.name))

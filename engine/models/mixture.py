@@ -39,12 +39,15 @@ class Mixture:
         shared: bool = False,
     ) -> Self:
         """A shared expert is stacked after the others, and its gate after the router's rows."""
-        mlp, names = weights.within("mlp"), [f"experts.{i}" for i in range(routed)] + ["shared_expert"] * shared
+        mlp, names = (
+            weights.within("mlp").unquantized(),
+            [f"experts.{i}" for i in range(routed)] + ["shared_expert"] * shared,
+        )
         scores = {"gate": routed} | ({"shared_expert_gate": 1} if shared else {})
         gates_and_ups = {f"{name}.{part}": inner for part in ("gate_proj", "up_proj") for name in names}
-        gate_up = mlp.matrix(gates_and_ups, hidden, gated=True, quantizable=False)
-        down = mlp.matrix({f"{name}.down_proj": hidden for name in names}, inner, quantizable=False)
-        router = mlp.matrix(scores, hidden, quantizable=False)
+        gate_up = mlp.matrix(gates_and_ups, hidden, gated=True)
+        down = mlp.matrix({f"{name}.down_proj": hidden for name in names}, inner)
+        router = mlp.matrix(scores, hidden)
         return cls(norm, router, Experts(gate_up, down, routed, chosen, renormalise, shared))
 
     def add(self, ops: Backend, hidden: Tensor) -> Tensor:

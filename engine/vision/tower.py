@@ -95,6 +95,7 @@ class Tower:
         hidden, patch, patches = config.hidden_size, config.patch_size, config.patches_per_side**2
         self.side, self.tokens, self.width = config.image_size, patches // merged**2, width
         self._config, self._merged, self._backend = config, merged, backend
+        weights = weights.unquantized()
         vision = weights.within("vision_model")
         stem = vision.within("embeddings.patch_embedding")
         # A convolution whose stride is its size is a matrix product.
