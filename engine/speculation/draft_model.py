@@ -93,7 +93,7 @@ def load_draft(target: Loaded, settings: EngineConfig) -> tuple[Loaded, Loaded |
     """The target, whose pool has given up the memory that the draft model takes, and the draft model."""
     if settings.draft_model is None or settings.speculate == "off":
         return target, None
-    checkpoint = Checkpoint.open(ModelConfig(model=settings.draft_model))
+    checkpoint = Checkpoint.open(ModelConfig(model=settings.draft_model, max_model_len=None))
     if _vocabulary(checkpoint) != _vocabulary(target.checkpoint):
         raise StartupError(f"{settings.draft_model} cannot draft for this model: their vocabularies differ")
     context = min(checkpoint.max_model_len, target.checkpoint.max_model_len, POOL_TOKENS)

@@ -1,6 +1,7 @@
 """Whatever is drafted, tokens and log-probabilities equal those of a worker that does not speculate."""
 
 import random
+from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
@@ -9,10 +10,13 @@ import torch
 from llguidance import LLMatcher
 
 from splitserve.configs.folders import cache_folder
+from splitserve.engine import engine
 from splitserve.engine.protocol.request import Request, Sampling, Thinking
+from splitserve.engine.speculation import small_copy
 from splitserve.engine.speculation.costs import Costs
 from splitserve.kernels.cpu.backend import CpuBackend
 from support import engines as support
+from support import families
 from support.checkpoints import write_tiny_llama
 
 pytestmark = pytest.mark.usefixtures("free_drafts")
@@ -69,21 +73,16 @@ def free_drafts(monkeypatch):
     monkeypatch.setattr(CpuBackend, "crowded", False)
 
 
-def plain(model, requests=REQUESTS):
-    with Engines(model, speculate="off", prefix_caching=False) as engines:
+def plain(folder, requests=REQUESTS):
+    with Engines(folder, speculate="off", prefix_caching=False) as engines:
         results = [engines.run(request)[0] for request in requests]
         assert engines.decode.speculator.drafted == 0
         return results
 
 
 @pytest.fixture(scope="module")
-def model(tiny_model):
-    return tiny_model
-
-
-@pytest.fixture(scope="module")
-def expected(model):
-    return plain(model)
+def expected(tiny_model):
+    return plain(tiny_model)
 
 
 @pytest.mark.parametrize(
@@ -96,8 +95,8 @@ def expected(model):
     ],
     ids=["few tokens", "few outputs", "overlapped and short of blocks", "short of blocks"],
 )
-def test_right_and_wrong_drafts(model, expected, settings):
-    with Engines(model, **settings) as engines:
+def test_right_and_wrong_drafts(tiny_model, expected, settings):
+    with Engines(tiny_model, **settings) as engines:
         speculator = engines.decode.speculator
         speculator.proposers[:] = [Oracle(REQUESTS, expected)]
         assert engines.run(*REQUESTS[:3]) + engines.run(*REQUESTS[3:]) == expected
@@ -105,29 +104,29 @@ def test_right_and_wrong_drafts(model, expected, settings):
         engines.wait_clean()
 
 
-def test_a_stop_token_among_right_drafts_ends_the_reply(model, expected):
+def test_a_stop_token_among_right_drafts_ends_the_reply(tiny_model, expected):
     request = Request("seeded", TEXT[:47], 60, REQUESTS[1].sampling, stop_ids=[expected[1].tokens[30]])
-    with Engines(model) as engines:
+    with Engines(tiny_model) as engines:
         engines.decode.speculator.proposers[:] = [Oracle(REQUESTS, expected, mistakes=0)]
         (result,) = engines.run(request)
         assert (result.tokens, result.finish) == (expected[1].tokens[:31], "stop")
         assert engines.decode.steps < 10
 
 
-def test_the_next_turn_reuses_only_what_was_accepted(model, expected):
+def test_the_next_turn_reuses_only_what_was_accepted(tiny_model, expected):
     following = Request("next", REQUESTS[0].prompt + expected[0].tokens + TEXT[:5], 5, Sampling(0), logprobs=1)
-    with Engines(model) as engines:
+    with Engines(tiny_model) as engines:
         engines.decode.speculator.proposers[:] = [Oracle(REQUESTS, expected)]
         engines.run(REQUESTS[0])
         engines.decode.speculator.proposers.clear()
         (result,) = engines.run(following)
-    assert [result] == plain(model, [following])
+    assert [result] == plain(tiny_model, [following])
     assert result.start.cached_tokens == 80
 
 
 @pytest.mark.parametrize("backend", [None, Asynchronous], ids=["waiting", "overlapped"])
-def test_suffix_matching(model, expected, backend):
-    with Engines(model, True, backend) as engines:
+def test_suffix_matching(tiny_model, expected, backend):
+    with Engines(tiny_model, True, backend) as engines:
         assert engines.run(*REQUESTS) == expected
         status = engines.decode.status("decode", False)
         assert status.tokens_drafted > status.drafts_accepted > 0
@@ -144,10 +143,45 @@ def test_a_model_that_drafts_for_itself_is_always_right(tiny_model, backend):
         assert speculator.proposers[0]._cache.pool.in_use == 0
 
 
-def test_a_draft_model_that_is_no_good(model, expected, tmp_path):
+def test_a_draft_model_that_is_no_good(tiny_model, expected, tmp_path):
     stranger = write_tiny_llama(tmp_path, seed=1, num_hidden_layers=1, max_position_embeddings=128)
-    with Engines(model, draft_model=str(stranger)) as engines:
+    with Engines(tiny_model, draft_model=str(stranger)) as engines:
         speculator = engines.decode.speculator
         del speculator.proposers[0]
         assert engines.run(*REQUESTS) == expected
         assert speculator.drafted > 2 * speculator.accepted
+
+
+@pytest.mark.parametrize("family", ["gemma3-window-first", "qwen3.5-state-first"])
+@pytest.mark.parametrize("settings", [dict(split=True), dict(backend=Asynchronous)], ids=["split", "overlapped"])
+def test_windows_and_recurrent_state(family, settings):
+    folder = families.tiny(family)
+    requests = [Request(str(n), families.prompt(n, n), 100, Sampling(seed=n), logprobs=1) for n in (5, 48, 61)]
+    wanted = plain(folder, requests)
+    following = Request("next", requests[0].prompt + wanted[0].tokens + [7], 1, Sampling(0), logprobs=1)
+    with Engines(folder, **settings) as engines:
+        speculator = engines.decode.speculator
+        speculator.proposers[:] = [Oracle(requests, wanted)]
+        assert engines.run(*requests) == wanted
+        assert speculator.drafted > speculator.accepted > 100
+        (result,) = engines.run(following)
+        assert [result] == plain(folder, [following]) and result.start.cached_tokens == 96
+        engines.wait_clean()
+
+
+def test_a_small_copy_is_packed_by_another_process_and_then_drafts(tmp_path, monkeypatch):
+    # A seed of its own, so that the copy is not in the cache.
+    folder, loads = write_tiny_llama(tmp_path, seed=random.getrandbits(32), vocab_size=512), []
+    requests = [Request(str(n), families.prompt(40, n), 60, Sampling(n, seed=n), logprobs=1) for n in (0, 1)]
+    wanted = plain(folder, requests)
+    monkeypatch.setattr(small_copy, "LEAST_WEIGHT_BYTES", 0)
+    monkeypatch.setattr(engine, "load_draft", lambda *arguments: loads.append(arguments) or (arguments[0], None))
+    with Engines(folder, split=True) as engines:
+        (loaded, settings), speculator = loads[0], engines.decode.speculator
+        maker = small_copy.CopyMaker(loaded, settings, engines.decode)
+        assert not loaded.small_copy.cached
+        speculator.proposers.clear()
+        engines.until(lambda: maker.tend(nullcontext) or speculator.proposers)
+        assert engines.run(*requests) == wanted
+        assert speculator.drafted > speculator.accepted > 60
+        engines.wait_clean()
