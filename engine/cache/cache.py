@@ -68,7 +68,7 @@ class Cache:
         """Makes the sequence the producer of the blocks that it lacks, or has it await the one that is."""
         lacking = range(sequence.computed // BLOCK_SIZE, sequence.reusable // BLOCK_SIZE)
         branch = next((index for index in reversed(lacking) if sequence.key(index) in self.producers), None)
-        if branch is not None:
+        if branch is not None and not self._branches_at_source(sequence, branch):
             sequence.awaited = sequence.key(branch)
             self.producers[sequence.awaited].landmarks.add((branch + 1) * BLOCK_SIZE)
             return
@@ -80,6 +80,12 @@ class Cache:
             attention = [table for table in sequence.tables if not isinstance(table.group.kind, Recurrent)]
             branched = _longest(sequence, self.pool.holders.__contains__, attention)
             sequence.landmarks.update((branched, sequence.reusable))
+
+    def _branches_at_source(self, sequence: Sequence, branch: int) -> bool:
+        """A transfer brings a state only for its end. One that is wanted earlier must be awaited where it is made."""
+        producer = self.producers[sequence.key(branch)]
+        fetching = sequence.source is not None and producer.source is not None
+        return self.stateful and fetching and (branch + 1) * BLOCK_SIZE < producer.reusable
 
     def pin_present(self, sequence: Sequence) -> list[range]:
         """Readies a transfer: holds each group's next slots that are here already, and returns the rest."""

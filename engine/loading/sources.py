@@ -1,6 +1,7 @@
 """Where parameter values come from."""
 
 import hashlib
+import math
 import zlib
 from functools import cached_property
 from pathlib import Path
@@ -12,6 +13,8 @@ from torch import Tensor
 from ...configs.errors import StartupError
 from .disk_cache import cached_file
 from .layouts import locate
+
+DUMMY_PERIOD = 65521  # a prime, so that a matrix's rows differ
 
 
 class SafetensorsSource:
@@ -55,7 +58,11 @@ class DummySource:
 
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
         generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
-        values = torch.empty(shape, device=self._device).uniform_(-0.03, 0.03, generator=generator)
+        count = math.prod(shape)
+        values = torch.empty(min(count, DUMMY_PERIOD), device=self._device).uniform_(-0.03, 0.03, generator=generator)
+        if count > DUMMY_PERIOD:  # drawing billions would take minutes
+            values = values.bfloat16().repeat(-(-count // DUMMY_PERIOD))[:count]
+        values = values.view(shape)
         return values + 1 if name.endswith("norm.weight") else values
 
 

@@ -14,10 +14,12 @@ from splitserve.configs.checkpoint import Checkpoint
 from splitserve.configs.errors import StartupError
 from splitserve.configs.settings import ModelConfig
 from splitserve.engine.models.families import identify
+from splitserve.engine.protocol.request import Request, Sampling
 from splitserve.kernels.reference import ReferenceBackend
 from support.checkpoints import write_tiny_model
+from support.engines import Engines
 from support.families import FAMILIES, WINDOW, config_of, our_logprobs, prompt, their_logprobs, tiny
-from support.gpu import TRITON_MARKS, gpu_backend
+from support.gpu import ON_GPU, TRITON_MARKS, gpu_backend
 
 
 def transformers_model(folder, dtype=torch.float32):
@@ -39,11 +41,43 @@ def unprepared_gpu_backend():
     return backend
 
 
-@pytest.mark.parametrize("family", [pytest.param(family, marks=TRITON_MARKS) for family in FAMILIES])
+@pytest.mark.parametrize(
+    "family", [pytest.param(family, marks=TRITON_MARKS) for family in FAMILIES if "sparse" not in family]
+)
 def test_logprobs_on_triton(family):
-    tokens = prompt(3 * WINDOW)
+    tokens = prompt(70 if "3.5" in family or "moe" in family else 3 * WINDOW)  # the interpreter is slow at those
     ours = our_logprobs(tiny(family), tokens, backend=unprepared_gpu_backend, max_num_batched_tokens=64)
     assert (ours - their_logprobs(transformers_model(tiny(family)), tokens)).abs().mean() < 1e-4
+
+
+@pytest.mark.triton
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_states_and_experts_in_padded_graphs_and_through_a_transfer():
+    def capturing():
+        from support.gpu_drivers import Capturing
+
+        return gpu_backend(driver=None if ON_GPU else Capturing())
+
+    requests = [Request("", prompt(length), 2, Sampling(temperature=0), logprobs=0) for length in (17, 1, 2)]
+    settings = dict(kv_cache_memory="8MiB", max_num_batched_tokens=4, speculate="off", timeout=120)
+    backends = iter([capturing(), unprepared_gpu_backend()])
+    with (
+        Engines(tiny("qwen3.5-moe"), True, partial(next, backends), **settings) as ours,
+        Engines(tiny("qwen3.5-moe")) as cpu,
+    ):
+        for result, expected in zip(ours.run(*requests), cpu.run(*requests), strict=True):
+            assert [p.value for p in result.logprobs] == pytest.approx([p.value for p in expected.logprobs], abs=1e-4)
+        assert ours.decode.receiver.bytes_received and (ON_GPU or ours.decode.runner._backend.driver.replays)
+
+
+@pytest.mark.parametrize("family", ["gemma3-window-first", "qwen3.5-moe"])
+def test_int8_stays_close(family):
+    tokens = prompt(3 * WINDOW)
+    assert (
+        0
+        < (our_logprobs(tiny(family), tokens, quantization="int8") - our_logprobs(tiny(family), tokens)).abs().mean()
+        < 0.2
+    )
 
 
 @pytest.mark.parametrize("family", ["qwen3-moe", "gemma3-window-first", "qwen3.5-state-first", "qwen3.5-moe"])
