@@ -23,6 +23,7 @@ WORKER_GAUGES = {
 WORKER_COUNTERS = {
     "steps": "Engine steps",
     "tokens_computed": "Tokens run through the model",
+    "tiles_encoded": "Image tiles run through the vision tower",
     "preemptions": "Requests that gave up their blocks to make room",
     "kv_bytes_sent": "Bytes of KV sent to other workers",
     "kv_bytes_received": "Bytes of KV received from other workers",
