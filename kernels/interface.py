@@ -73,7 +73,8 @@ class DeltaNet(NamedTuple):
         return self.taps.shape[1]
 
 
-class Experts(NamedTuple):
+@dataclass(frozen=True)
+class Experts:
     """Gated MLPs without biases. Each matrix stacks all the experts' rows; widths are multiples of 64."""
 
     gate_up: Matrix

@@ -39,10 +39,8 @@ class Group:
         """The slots that it takes to resume at `position`, which for a state must be a block's boundary."""
         whole = position // BLOCK_SIZE
         match self.kind:
-            case Attention(None):
-                first = 0
             case Attention(window):
-                first = max(0, position - window + 1) // BLOCK_SIZE
+                first = 0 if window is None else max(0, position - window + 1) // BLOCK_SIZE
             case Recurrent():
                 first = max(0, whole - 1)
         return range(first * self.width, whole * self.width)

@@ -9,7 +9,7 @@ EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
 
 class Location(NamedTuple):
     name: str
-    index: tuple[slice | int, ...] = ()
+    part: tuple[slice | int, ...] = ()
 
 
 def locate(name: str, shape: tuple[int, ...], stored: Container[str]) -> Location | None:
@@ -27,5 +27,5 @@ def locate(name: str, shape: tuple[int, ...], stored: Container[str]) -> Locatio
             f"model.text_model.{form.name.removeprefix('model.')}",
         ):
             if nested in stored:
-                return Location(nested, form.index)
+                return Location(nested, form.part)
     return None

@@ -34,7 +34,7 @@ class SafetensorsSource:
             return None
         # Opening for each tensor lets go of the shard's pages as loading goes on.
         with safe_open(self._homes[found.name], "pt") as shard:
-            return shard.get_tensor(found.name)[found.index]
+            return shard.get_tensor(found.name)[found.part]
 
     @cached_property
     def _homes(self) -> dict[str, Path]:

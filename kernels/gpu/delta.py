@@ -1,7 +1,7 @@
 """The gated delta net: a causal convolution, one sequential float32 scan for prompts and replies alike, and a norm."""
 
 # Triton's annotations describe values inside a kernel, not what a launch passes.
-# pyright: reportArgumentType=false, reportCallIssue=false
+# pyright: reportArgumentType=false, reportCallIssue=false, reportGeneralTypeIssues=false
 
 import torch
 import triton

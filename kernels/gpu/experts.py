@@ -1,7 +1,7 @@
 """A mixture of experts. A pair is a row and one of its experts; each expert multiplies all of its pairs together."""
 
 # Triton's annotations describe values inside a kernel, not what a launch passes.
-# pyright: reportArgumentType=false, reportCallIssue=false
+# pyright: reportArgumentType=false, reportCallIssue=false, reportGeneralTypeIssues=false, reportOperatorIssue=false
 
 import torch
 import triton
