@@ -204,5 +204,5 @@ def test_a_planted_rewind_is_caught():
     with pytest.raises(AssertionError, match="wrote shared KV"):
         run_state_machine_as_test(
             lambda: Machine((FULL,), Rewinding),
-            settings=settings(SETTINGS, phases=[Phase.generate], report_multiple_bugs=False),
+            settings=settings(SETTINGS, max_examples=2000, phases=[Phase.generate], report_multiple_bugs=False),
         )
