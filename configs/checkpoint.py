@@ -62,6 +62,13 @@ class Checkpoint:
         return self.read_json("generation_config.json")
 
     @property
+    def eos_ids(self) -> list[int]:
+        """Those that the config and the generation config declare."""
+        declared = [config.get("eos_token_id") for config in (self.config, self.text_config, self.generation_config)]
+        ids = {token for value in declared for token in (value if isinstance(value, list) else [value])}
+        return sorted(token for token in ids if token is not None and 0 <= token < self.vocab_size)
+
+    @property
     def vocab_size(self) -> int:
         return self._required("vocab_size")
 

@@ -63,6 +63,7 @@ class Engine:
         self.receiver = Receiver(endpoint.dial, loaded.layout, self.scheduler, pages, endpoint.timeout)
         self.sender.encoder = self.receiver.encoder = encoder
         self.steps = self.tokens_computed = 0
+        self.step_seconds = 0.0  # what the latest plain step took to compute
         self._vocab_size = checkpoint.vocab_size
         self.grammars = Grammars(checkpoint)
         self._times = StepTimes() if settings.disaggregate == "auto" else None
@@ -204,6 +205,7 @@ class Engine:
         if self.runner.flight:
             self._outputs += self.runner.collect()
             self._collected_at, (tokens, started) = time.perf_counter(), self._launched
-            self.speculator.record(tokens, self._collected_at - started)
+            self.step_seconds = self._collected_at - started
+            self.speculator.record(tokens, self.step_seconds)
             if self._times is not None:
-                self._times.record(tokens, self._collected_at - started)
+                self._times.record(tokens, self.step_seconds)

@@ -70,7 +70,7 @@ class Worker:
                     self._copy.tend(self._pulse.computing)
                 self._wait(0 if engine.expecting else pause)
             elif self._backend.crowded and (share := courtesy(scheduler.running)):
-                self._wait(min(pause, share * (time.monotonic() - started)))
+                self._wait(min(pause, started + (1 + share) * engine.step_seconds - time.monotonic()))
         self._beat()
         for link in self._links:
             link.socket.linger = FAREWELL_MILLISECONDS

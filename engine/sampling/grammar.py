@@ -34,4 +34,5 @@ class Grammars:
     @cached_property
     def _tokenizer(self) -> LLTokenizer:
         text = (self._checkpoint.folder / "tokenizer.json").read_text(encoding="utf-8")
-        return LLTokenizer(text, n_vocab=self._checkpoint.vocab_size)
+        # Left to itself, llguidance guesses the end token from its spelling.
+        return LLTokenizer(text, self._checkpoint.vocab_size, min(self._checkpoint.eos_ids, default=None))

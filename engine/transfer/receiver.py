@@ -24,6 +24,7 @@ from .messages import Alive, Blocks, Cancel, Credit, Embeddings, Failure, Fetch,
 from .peers import Peer
 
 log = logging.getLogger(__name__)
+DRAIN_SECONDS = 0.004
 
 
 @dataclass
@@ -93,19 +94,25 @@ class Receiver:
         for job in list(self._imports.values()):
             if job.revoked:
                 self.cancel(job.sequence)
-        for peer in list(self._peers.values()):
-            broken = peer.broken
-            for frames in arrivals(peer.socket):
-                self._handle(peer, frames, now)
-            if broken or peer.idle:
-                self._hang_up(peer)
+        behind = [peer for peer in list(self._peers.values()) if not self._drain(peer)]
         for job in list(self._imports.values()):
-            if now - job.heard_at > self._timeout:
+            if now - job.heard_at > self._timeout and job.peer not in behind:
                 self._fail(job, f"it was silent for {self._timeout:g} s")
 
     def beat(self) -> None:
         for job in self._imports.values():
             self._send(job, Credit(job.transfer, job.confirmed))
+
+    def _drain(self, peer: Peer) -> bool:
+        """Returns False if it leaves messages for the next step, so that a burst of blocks delays streams little."""
+        broken, now = peer.broken, time.monotonic()
+        for frames in arrivals(peer.socket):
+            self._handle(peer, frames, now)
+            if time.monotonic() - now > DRAIN_SECONDS and peer.socket.poll(0):
+                return False
+        if broken or peer.idle:
+            self._hang_up(peer)
+        return True
 
     def _handle(self, peer: Peer, frames: list[zmq.Frame], now: float) -> None:
         try:

@@ -92,10 +92,7 @@ class Vocabulary:
         return len(self.bos_ids) if tokens[: len(self.bos_ids)] == self.bos_ids else 0
 
     def _declared_eos_ids(self, checkpoint: Checkpoint) -> list[int]:
-        ids: set[int | None] = set()
-        for config in (checkpoint.config, checkpoint.text_config, checkpoint.generation_config):
-            declared = config.get("eos_token_id")
-            ids.update(declared if isinstance(declared, list) else [declared])
+        ids: set[int | None] = set(checkpoint.eos_ids)
         if eos := self.named_tokens.get("eos_token"):
             ids.add(self._tokenizer.token_to_id(eos))
         return sorted(token for token in ids if token is not None and 0 <= token < self.size)
