@@ -149,8 +149,9 @@ def first_proposers(settings: EngineConfig, draft: Loaded | None) -> list[Propos
 
 def _is_stream(chunk: Chunk) -> bool:
     sequence = chunk.sequence
-    resumes = isinstance(sequence, Generation) and sequence.reply.length > 0 and chunk.outputs == 1
-    return sequence.streaming or (resumes and chunk.end - chunk.start <= BLOCK_SIZE)
+    # No part of a prompt counts: it may hold an image, whose rows the drafts of another stream would move.
+    resumes = isinstance(sequence, Generation) and chunk.start >= len(sequence.reply.request.prompt)
+    return sequence.streaming or (resumes and chunk.outputs == 1 and chunk.end - chunk.start <= BLOCK_SIZE)
 
 
 def _stream(chunk: Chunk) -> Generation:

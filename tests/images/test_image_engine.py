@@ -2,10 +2,14 @@
 
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from msgspec.structs import replace
 
+from splitserve.engine.protocol.request import Request, Sampling
+from splitserve.engine.speculation.costs import Costs
+from splitserve.kernels.cpu.backend import CpuBackend
 from splitserve.kernels.reference import ReferenceBackend
 from support.api import user
 from support.engines import Engines
@@ -129,3 +133,18 @@ def test_an_image_that_a_worker_cannot_decode_fails_only_its_request(tiny_vlm, c
         failed, *others = engines.run(broken, *crowd)
         assert failed.finish == "error" and "not a PNG" in failed.error and others == alone
         engines.wait_clean()
+
+
+def test_a_moved_request_sees_its_last_tile_beside_a_stream_that_drafts(tiny_vlm, ask, monkeypatch):
+    monkeypatch.setattr(Costs, "estimate", lambda self, streams, rows: np.full(len(rows), float(len(rows) > 1)))
+    monkeypatch.setattr(CpuBackend, "crowded", False)
+    shifted = (ask("a " * shift, WIDE) for shift in range(16))
+    request = next(request for request in shifted if len(request.prompt) % 16 == 14)
+    assert request.images[0].starts[-1] + 16 > len(request.prompt) - 14
+    with Engines(tiny_vlm) as engines:
+        (whole,) = engines.run(request)
+        stream = engines.results[engines.submit(Request("loops", [5] * 9, 400, Sampling(0, logit_bias={5: 100})))]
+        engines.until(lambda: len(stream.tokens) > 20)
+        (moved,) = engines.finish([engines.submit(request, whole.tokens[:1])])
+        assert (moved.tokens, moved.logprobs) == (whole.tokens, whole.logprobs[1:])
+        assert engines.decode.speculator.accepted > 0
