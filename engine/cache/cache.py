@@ -49,7 +49,10 @@ class Cache:
 
         Host memory serves too if `room` blocks, which must cover all that the sequence may need, are available.
         """
-        device, host = self.pool.holders, self.offload.pool.holders if 0 < room <= self.pool.available else {}
+        # A window is let go of only once the next is held, so for a moment there are two.
+        sliding = (table for table in sequence.tables if table.group.needed(len(sequence.tokens)).start)
+        fits = room > 0 and room + sum(len(table.held) for table in sliding) <= self.pool.available
+        device, host = self.pool.holders, self.offload.pool.holders if fits else {}
         position = _longest(sequence, lambda key: key in device or key in host)
         before, sequence.received = sequence.received, []
         if position > sequence.computed:

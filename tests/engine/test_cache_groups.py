@@ -4,7 +4,11 @@ from dataclasses import replace
 
 import pytest
 
+from splitserve.engine.cache.cache import Cache
 from splitserve.engine.cache.groups import Attention, CachePlan, Group, Place, Recurrent
+from splitserve.engine.cache.tables import most_blocks
+from splitserve.engine.scheduler import Scheduler
+from splitserve.engine.sequence import Sequence
 
 FULL, WINDOW, STATE = Attention(), Attention(32), Recurrent(state_bytes=5000)
 
@@ -50,3 +54,24 @@ def test_what_it_takes_to_resume():
         range(7, 10),
     ]
     assert (Group(STATE, 3).needed(160), Group(STATE, 3).needed(0)) == (range(27, 30), range(0))
+
+
+@pytest.mark.parametrize(("spare", "reached"), [(0, 160), (10, 400)])
+def test_a_window_comes_from_host_memory_only_if_it_fits_beside_the_one_held(spare, reached):
+    cache = Cache((Group(FULL), Group(Attention(160))), blocks=50, host_blocks=50)
+    scheduler, pool = Scheduler(cache, 1, 16), cache.pool
+    first, start, second = (Sequence([*range(length)], b"") for length in (400, 160, 401))
+    for sequence in (first, start, second):
+        cache.open(sequence)
+    scheduler.grow(first, 400)
+    cache.advance(first, 400)
+    cache.release(first)
+    for block in [pool.allocate() for _ in range(pool.size)]:
+        pool.release(block)
+    cache.reuse(start, room=20)
+    cache.release(start)
+    cache.reuse(second)
+    while pool.available > most_blocks(cache.groups, 401, 16) - second.blocks_held + spare:
+        pool.allocate()
+    assert second.computed == 160
+    assert scheduler.is_next(second) and second.computed == reached
