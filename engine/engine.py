@@ -110,6 +110,8 @@ class Engine:
         self.sender.poll()
         self.receiver.poll()
         self.scheduler.admit()
+        if self.sender.serving:  # or two workers that swapped roles could wait for each other for good
+            self.receiver.stop_fetching()
         start_fetches(self.scheduler, self.receiver, self._times)
         chunks = self.scheduler.plan()
         if self.encoder:

@@ -89,6 +89,13 @@ class Receiver:
             sequence.transfer_seconds += time.monotonic() - job.started_at
             self._send(job, Cancel(job.transfer))
 
+    def stop_fetching(self) -> None:
+        """Has every running sequence compute here what has not come yet."""
+        for job in list(self._imports.values()):
+            self._finish(job)
+        for sequence in self._scheduler.running:
+            sequence.source = None
+
     def poll(self) -> None:
         now = time.monotonic()
         for job in list(self._imports.values()):

@@ -54,6 +54,10 @@ class Sender:
         self._decoder = msgspec.msgpack.Decoder(ToSender)
 
     @property
+    def serving(self) -> bool:
+        return bool(self._exports)
+
+    @property
     def staging(self) -> bool:
         """Whether the device is still making pages that are due to be sent."""
         return any(export.staged for export in self._exports.values())

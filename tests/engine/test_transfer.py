@@ -248,3 +248,14 @@ def test_fuzzed_messages_never_stop_a_worker(tiny_model, tmp_path, expected):
         while engine.scheduler.running:
             engine.step()
         assert engine.steps > 0 and engines.run(REQUEST) == expected
+
+
+def test_workers_that_swap_roles_do_not_wait_for_each_other(tiny_model, expected):
+    with Engines(tiny_model, split=True, max_num_seqs=1) as engines:
+        tickets = [engines.submit(REQUEST)]
+        engines.source = Source(engines.decode.info.id, engines.decode.info.kv_address)
+        engines.decode, engines.prefill = engines.prefill, engines.decode
+        tickets.append(engines.submit(REQUEST))
+        engines.until(lambda: all(engines.results[ticket].finish for ticket in tickets), seconds=10)
+        assert engines.finish(tickets) == expected * 2
+        engines.wait_clean()
