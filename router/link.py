@@ -11,7 +11,7 @@ import zmq
 from ..configs.errors import StartupError
 from ..configs.settings import LinkConfig
 from ..engine.protocol.messages import ToRouter, ToWorker
-from ..engine.protocol.sockets import Sockets, offer
+from ..engine.protocol.sockets import MALFORMED, Sockets, offer
 
 log = logging.getLogger(__name__)
 MESSAGES_PER_TURN = 64  # then HTTP gets the loop
@@ -62,7 +62,7 @@ class Link:
                 message = self._decode(frame)
             except zmq.Again:
                 return
-            except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            except MALFORMED as error:
                 log.warning("ignored a malformed message from a worker (%s)", type(error).__name__)
             else:
                 self._deliver(peer, message)
