@@ -89,13 +89,15 @@ def expected(tiny_model):
     "settings",
     [
         dict(split=True, max_num_batched_tokens=15),
-        dict(backend=Asynchronous, max_num_seqs=5),
+        dict(backend=Asynchronous, max_num_seqs=7),
         dict(backend=Asynchronous, split=True, **TIGHT),
         TIGHT,
     ],
     ids=["few tokens", "few outputs", "overlapped and short of blocks", "short of blocks"],
 )
-def test_right_and_wrong_drafts(tiny_model, expected, settings):
+def test_right_and_wrong_drafts(tiny_model, expected, settings, monkeypatch):
+    # These replies are too short to wait for calm, and when the one with a grammar starts depends on the clock.
+    monkeypatch.setattr("splitserve.engine.speculation.speculator.CALM_STEPS", 1)
     with Engines(tiny_model, **settings) as engines:
         speculator = engines.decode.speculator
         speculator.proposers[:] = [Oracle(REQUESTS, expected)]
