@@ -23,5 +23,5 @@ def warm_up(engine: Engine) -> None:
         runner.draw(chunks, runner.run(chunks))
         runner.collect()
         blocks = generation.tables[0].held
-        engine.pages.write(range(1), blocks, *engine.pages.read(range(1), blocks).wait())
+        engine.pages.write(range(1), blocks, engine.pages.read(range(1), blocks).wait()[0])
         cache.release(generation)

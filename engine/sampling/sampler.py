@@ -50,7 +50,7 @@ def _noise_keys(streams: NDArray[np.uint64], positions: NDArray[np.uint64]) -> N
     keys = streams + positions * np.uint64(0x9E3779B97F4A7C15)
     keys = (keys ^ keys >> 30) * np.uint64(0xBF58476D1CE4E5B9)
     keys = (keys ^ keys >> 27) * np.uint64(0x94D049BB133111EB)
-    return keys ^ keys >> 31
+    return (keys ^ keys >> 31).view(np.uint64)
 
 
 def _allowed(backend: Backend, replies: dict[int, Reply], logits: Tensor) -> Tensor | None:
