@@ -19,7 +19,7 @@ from .proposer import Proposer
 from .suffix import SuffixProposer
 from .verify import Trial, verify
 
-MOST_STREAMS = 16
+MOST_STREAMS = 8
 MOST_DRAFTS = 47  # for one stream in one step
 LEAST_GAIN = 1.05  # over a plain step, since estimates are rough
 CALM_STEPS = 24  # after streams have had to share the device, since one prompt tends to follow another

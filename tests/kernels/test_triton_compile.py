@@ -50,7 +50,8 @@ def variants(compiled, capability):
 
 def test_every_kernel_is_compiled_for_every_model(variants, capability):
     expected = {(job, kernel) for job in JOBS[capability] for kernel in all_kernels()}
-    fused = {(job, "gate_kernel") for job in JOBS[capability] if "reproducible" in job}
+    # Our own products apply the gate themselves, and these jobs use no others.
+    fused = {(job, "gate_kernel") for job in JOBS[capability] if job.endswith(("reproducible", "-rows", "-blocks"))}
     absent = {(job, kernel) for job in JOBS[capability] if "hybrid" not in job for kernel in HYBRID_KERNELS}
     assert {(variant.job, variant.kernel) for variant in variants} == expected - fused - absent
 

@@ -84,4 +84,4 @@ def test_the_gpu_check_runs_through_on_the_cpu(tmp_path):
     script, report = Path(__file__).parents[2] / "scripts/gpu_check.py", tmp_path / "report.json"
     subprocess.run([sys.executable, script, "--device", "cpu", "--output", report], check=True)
     rows = msgspec.json.decode(report.read_bytes())["rows"]
-    assert {row["part"] for row in rows} == {"kernels", "graphs", "split", "speed", "peer"}
+    assert {row["part"] for row in rows} == {"kernels", "graphs", "split", "speed", "8-bit", "peer"}
