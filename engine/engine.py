@@ -67,6 +67,8 @@ class Engine:
         self._vocab_size = checkpoint.vocab_size
         self.grammars = Grammars(checkpoint)
         self._times = StepTimes() if settings.disaggregate == "auto" else None
+        if self._times is not None:
+            self.scheduler.spare = self._times.spare
         self._overlap = backend.asynchronous
         self._launched = 0, 0.0  # the size of the step in flight, and when the device could start it
         self._collected_at = 0.0

@@ -11,18 +11,28 @@ LONGEST_PAUSE = 4  # steps
 def start_fetches(scheduler: Scheduler, receiver: Receiver, times: StepTimes | None) -> None:
     """Without `times`, every whole block that is missing is fetched."""
     undecided = [s for s in scheduler.running if s.source is not None and not receiver.is_fetching(s)]
-    local = sum(len(s.tokens) - s.computed for s in scheduler.running if s.source is None) if undecided else 0
     for sequence in undecided:
         if sequence.source is None or not scheduler.is_next(sequence):
             continue
-        missing, tail = sequence.reusable - sequence.computed, len(sequence.tokens) - sequence.reusable
-        # Step times say nothing of what images cost.
-        plain = all(image.starts[-1] < sequence.computed for image in sequence.images)
-        if missing <= 0 or (times is not None and plain and times.beats_fetching(local + tail, missing)):
+        if sequence.computed >= sequence.reusable:
             sequence.source = None
-            local += missing + tail
+        elif times is not None and _is_quicker_here(sequence, scheduler, receiver, times):
+            sequence.source, sequence.paced = None, True
         else:
             receiver.fetch(sequence, sequence.source)
+
+
+def _is_quicker_here(sequence: Sequence, scheduler: Scheduler, receiver: Receiver, times: StepTimes) -> bool:
+    missing, tail = sequence.reusable - sequence.computed, len(sequence.tokens) - sequence.reusable
+    # Step times say nothing of what images cost.
+    if missing > scheduler.max_tokens or any(image.starts[-1] >= sequence.computed for image in sequence.images):
+        return False
+    here = sum(len(s.tokens) - s.computed for s in scheduler.running if s.source is None)
+    there = sum(s.reusable - s.computed for s in scheduler.running if receiver.is_fetching(s))
+    # A fetch takes at least a step there before the step here, so one step that is twice as long beats it.
+    spare = times.spare(here + tail)
+    # So do several such steps, of which half is the streams', if the sources are twice as far behind.
+    return missing <= spare or (spare > 0 and 2 * (here + missing) <= there)
 
 
 def courtesy(running: list[Sequence]) -> float:
@@ -31,6 +41,8 @@ def courtesy(running: list[Sequence]) -> float:
     A step of a few streams is bound by memory, so it makes poor use of a core that prompts could have. The pause is a
     quarter of the step with one prompt waiting beside eight streams, and grows as the prompts gain in number.
     """
+    if any(sequence.paced and not sequence.streaming for sequence in running):
+        return 0
     waiting = sum([sequence.source is not None for sequence in running])
     streams = sum([sequence.streaming for sequence in running])
     return min(LONGEST_PAUSE, 2 * waiting / streams) if streams else 0

@@ -35,6 +35,7 @@ class Scheduler:
         self.running: list[Sequence] = []
         self.preemptions = 0
         self.departures = 0  # each may have made room for a waiting sequence
+        self.spare: Callable[[int], int] = lambda _: max_tokens  # tokens for paced prompts, beside so many streams
         self.reach: Callable[[Sequence, int], int] = lambda _, end: end  # cuts a chunk short of inputs not yet ready
         self._arrivals = itertools.count()
 
@@ -85,6 +86,7 @@ class Scheduler:
             if s.streaming and (s.computed % BLOCK_SIZE or self.grow(s, s.computed + 1))
         ]
         tokens, outputs = self.max_tokens - len(chunks), self.max_sequences - len(chunks)
+        spare = max(BLOCK_SIZE, self.spare(len(chunks))) if chunks else tokens
         for sequence in [s for s in self.running if not s.streaming and s.source is None]:
             if not tokens or not outputs:
                 break
@@ -92,10 +94,11 @@ class Scheduler:
                 continue
             # Each output is a vocabulary-wide row, so a prompt that is being scored goes in slices.
             start, first_output = sequence.computed, max(sequence.computed, sequence.logits_from)
-            end = self.cache.stop(sequence, min(len(sequence.tokens), start + tokens, first_output + outputs))
+            budget = min(tokens, spare) if sequence.paced else tokens
+            end = self.cache.stop(sequence, min(len(sequence.tokens), start + budget, first_output + outputs))
             if (end := self.reach(sequence, end)) > start and self.grow(sequence, end):
                 chunks.append(Chunk(sequence, start, end, max(0, end - first_output)))
-                tokens, outputs = tokens - (end - start), outputs - chunks[-1].outputs
+                tokens, spare, outputs = tokens - (end - start), spare - (end - start), outputs - chunks[-1].outputs
         return chunks
 
     def grow(self, sequence: Sequence, end: int) -> bool:

@@ -14,6 +14,7 @@ class Sequence:
         self.source = source  # while there is one, missing KV comes from that worker and is not computed here
         self.images: list[Image] = []
         self.fault: str | None = None  # why it cannot be computed
+        self.paced = False  # whether its prompt may use only the time that streams can spare
         self.work = 0  # tokens that any worker has computed for it
         self.transfer_seconds = 0.0
 

@@ -17,14 +17,13 @@ class StepTimes:
             old_seconds + NEWEST_WEIGHT * (seconds - old_seconds),
         )
 
-    def beats_fetching(self, tokens: int, extra: int) -> bool:
-        """Whether to add `extra` tokens to a step of `tokens`, when a peer could compute them.
+    def spare(self, tokens: int) -> int:
+        """How many tokens a step of `tokens` can gain before it takes twice as long; none until a step is measured.
 
-        A fetch takes at least a step there before the step here. So if the larger step takes no longer than two of
-        the smaller, it is quicker, and no stream waits more than one step longer.
+        Cost grows at most in proportion to size, so each measurement bounds the cost of every size.
         """
-        return bool(self._averages) and self._estimate(tokens + extra) <= 2 * self._estimate(tokens)
-
-    def _estimate(self, tokens: int) -> float:
-        """Cost grows at most in proportion to size, so each measurement gives a bound; this is the tightest."""
-        return min(seconds * max(1, tokens / size) for size, seconds in self._averages.values())
+        known = self._averages.values()
+        limit = 2 * min((seconds * max(1, tokens / size) for size, seconds in known), default=0)
+        return (
+            max((round(size * limit / seconds) for size, seconds in known if seconds <= limit), default=tokens) - tokens
+        )

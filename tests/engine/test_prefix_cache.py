@@ -152,12 +152,26 @@ def test_eviction_takes_the_oldest_chain_from_its_tail():
 
 def test_auto_follows_measured_step_times():
     flat, steep = StepTimes(), StepTimes()
-    assert not flat.beats_fetching(8, 16)
+    assert flat.spare(8) == 0
     for tokens in (1, 8, 64):
         flat.record(tokens, 0.02)
         steep.record(tokens, 0.02 * tokens)
-    assert flat.beats_fetching(8, 112) and not flat.beats_fetching(8, 128)
-    assert not steep.beats_fetching(8, 16)
+    assert (flat.spare(8), steep.spare(8)) == (120, 8)
+
+
+def test_auto_takes_on_prompts_when_prefill_is_behind_and_paces_them(tiny_model):
+    requests = [ask(text(20), 60), ask(text(500, seed=1)), ask(text(200, seed=2))]
+    with Engines(tiny_model) as engines:
+        expected = engines.run(*requests)
+    with Engines(tiny_model, split=True, disaggregate="auto") as engines:
+        decode, stream = engines.decode, engines.submit(requests[0])
+        engines.until(lambda: engines.results[stream].tokens)
+        decode.scheduler.spare = lambda streams: 20
+        tickets, before = [stream, *map(engines.submit, requests[1:])], decode.tokens_computed
+        engines.step()
+        assert decode.tokens_computed - before == 1 + 20
+        assert engines.finish(tickets) == expected
+        assert engines.prefill.tokens_computed == 16 + 496
 
 
 @pytest.mark.parametrize(("mode", "blocks_moved"), [("auto", 0), ("always", 1)])
