@@ -39,10 +39,10 @@ def courtesy(running: list[Sequence]) -> float:
     """How many steps' time to pause after a step, on cores that are shared with the source.
 
     A step of a few streams is bound by memory, so it makes poor use of a core that prompts could have. The pause is a
-    quarter of the step with one prompt waiting beside eight streams, and grows as the prompts gain in number.
+    quarter of the step with one prompt waiting beside four streams, and grows as the prompts gain in number.
     """
     if any(sequence.paced and not sequence.streaming for sequence in running):
         return 0
     waiting = sum([sequence.source is not None for sequence in running])
     streams = sum([sequence.streaming for sequence in running])
-    return min(LONGEST_PAUSE, 2 * waiting / streams) if streams else 0
+    return min(LONGEST_PAUSE, waiting / streams) if streams else 0

@@ -22,7 +22,7 @@ from .messages import Alive, Blocks, Cancel, Credit, Embeddings, Failure, Fetch,
 log = logging.getLogger(__name__)
 MAX_EXPORTS = 16384
 WINDOW_BYTES = 128 << 20  # of one transfer may be unconfirmed, or two steps' blocks if that is more
-MESSAGE_BYTES = 4 << 20  # a message holds as many layers as fit this, and at least one
+MESSAGE_BYTES = 2 << 20  # a message holds as many layers as fit this, and at least one
 
 
 @dataclass
