@@ -157,7 +157,7 @@ class Engine:
 
     def _begin(self, generation: Generation) -> None:
         if generation.reply.finish and not generation.unscored:
-            self._outputs.append(generation.emit(None))
+            self._outputs.append(generation.close())
         else:
             self._generations[generation.ticket] = generation
             self.scheduler.add(generation)

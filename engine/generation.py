@@ -35,21 +35,28 @@ class Generation(Sequence):
 
     def expect(self, row: int) -> None:
         """Notes that a token is being drawn. Unless it is the last, a stand-in lets the next step be planned."""
-        self.streaming = self.reply.length + 1 < self.reply.request.max_tokens
-        if self.streaming:
-            self.tokens.append(-1 - row)
+        reply = self.reply
+        self.streaming = streaming = reply.length + 1 < reply.longest
+        if streaming:
+            self.tokens.append(~row)
 
-    def emit(self, token: int | None, logprob: Logprob | None = None) -> Output:
-        """Takes the expected token, or None for a reply that was over before it began."""
-        reply, start = self.reply, None if self._started else self._start()
-        position = reply.length
-        if token is not None:
-            reply.accept(token)
-            if self.tokens[-1] < 0:
-                self.tokens[-1] = token
-        self.ended = reply.finish is not None
-        tokens, logprobs = [] if token is None else [token], None if logprob is None else [logprob]
-        return Output(self.ticket, position, tokens, logprobs, reply.finish, start, reply.error if self.ended else None)
+    def emit(self, token: int, logprob: Logprob | None = None) -> Output:
+        """Takes the expected token."""
+        reply, tokens = self.reply, self.tokens
+        position, start = reply.length, None if self._started else self._start()
+        reply.accept(token)
+        if tokens[-1] < 0:
+            tokens[-1] = token
+        logprobs = None if logprob is None else [logprob]
+        if reply.finish is None:
+            return Output(self.ticket, position, [token], logprobs, None, start)
+        self.ended = True
+        return Output(self.ticket, position, [token], logprobs, reply.finish, start, reply.error)
+
+    def close(self) -> Output:
+        """Ends a reply that was over before it began."""
+        self.ended = True
+        return Output(self.ticket, self.reply.length, [], None, self.reply.finish, self._start(), self.reply.error)
 
     def _start(self) -> Start:
         now = time.monotonic()

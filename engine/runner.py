@@ -38,6 +38,7 @@ class Runner:
             scheduler.max_tokens, table, BLOCK_SIZE, self._backend.tile_rows, self._backend.device, len(groups)
         )
         self.flight: Flight | None = None
+        self._groups = range(len(groups))
 
     def prepare(self, scheduler: Scheduler) -> None:
         """A back end makes ready for one model only, so a drafter's runner goes without."""
@@ -46,7 +47,8 @@ class Runner:
     def run(self, chunks: list[Chunk]) -> Tensor:
         """Writes the chunks' KV, and returns the logits that they asked for."""
         self._pages.settled()
-        tables = [side_by_side([table.blocks for table in chunk.sequence.tables]) for chunk in chunks]
+        by_group = [[chunk.sequence.tables[group].blocks for chunk in chunks] for group in self._groups]
+        tables = by_group[0] if len(by_group) == 1 else map(side_by_side, zip(*by_group, strict=True))
         spans = [
             (c.sequence.tokens[c.start : c.end] + c.drafts, c.start, blocks, c.outputs, len(c.drafts))
             for c, blocks in zip(chunks, tables, strict=True)
@@ -61,15 +63,9 @@ class Runner:
         row = 0
         for chunk in chunks:
             generation, row = chunk.sequence, row + chunk.outputs
-            if not chunk.outputs or not isinstance(generation, Generation) or generation.ended:
+            if not isinstance(generation, Generation) or generation.ended:
                 continue
-            if generation.unscored:
-                generation.add_scores(self._score_prompt(generation, logits[row - chunk.outputs : row], chunk.end))
-            if chunk.end < len(generation.tokens):
-                continue
-            if generation.reply.finish:
-                outputs.append(generation.emit(None))
-            else:
+            if generation.streaming or self._is_due(generation, chunk, logits[row - chunk.outputs : row], outputs):
                 generation.expect(len(rows))
                 rows.append(row - 1)
                 generations.append(generation)
@@ -81,14 +77,28 @@ class Runner:
         flight, self.flight = self.flight, None
         if flight is None or not (results := flight.results.wait()):
             return []
-        scores = dict(zip(flight.tops, logprobs(results[1:], [*flight.tops.values()]), strict=True))
-        drawn = enumerate(zip(flight.generations, results[0].tolist(), strict=True))
-        return [generation.emit(token, scores.get(row)) for row, (generation, token) in drawn if not generation.ended]
+        scores: list[Logprob | None] = [None] * len(flight.generations)
+        for row, score in zip(flight.tops, logprobs(results[1:], [*flight.tops.values()]), strict=True):
+            scores[row] = score
+        drawn = zip(flight.generations, results[0].tolist(), scores, strict=True)
+        return [generation.emit(token, score) for generation, token, score in drawn if not generation.ended]
 
     def score_known(self, logits: Tensor, tokens: list[int], top: int) -> list[Logprob]:
         """Scores each token against its row, and waits for the result."""
         scores = self._score(logits[: len(tokens)], self._backend.upload(np.array(tokens)), top)
         return logprobs(self._backend.download(scores).wait(), [top] * len(tokens))
+
+    def _is_due(self, generation: Generation, chunk: Chunk, logits: Tensor, outputs: list[Output]) -> bool:
+        """Takes a prompt's scores, and says whether its first token comes next."""
+        if not chunk.outputs:
+            return False
+        if generation.unscored:
+            generation.add_scores(self._score_prompt(generation, logits, chunk.end))
+        if chunk.end < len(generation.tokens):
+            return False
+        if generation.reply.finish:
+            outputs.append(generation.close())
+        return not generation.reply.finish
 
     def _launch(self, logits: Tensor, generations: list[Generation]) -> Flight:
         if not generations:

@@ -129,9 +129,11 @@ class Scheduler:
         self.preemptions += 1
 
     def commit(self, chunks: list[Chunk]) -> None:
+        advance = self.cache.advance
         for chunk in chunks:
-            chunk.sequence.work += chunk.end - chunk.start
-            self.cache.advance(chunk.sequence, chunk.end)
+            sequence, end = chunk.sequence, chunk.end
+            sequence.work += end - chunk.start
+            advance(sequence, end)
 
     def _lacking(self, sequence: Sequence) -> int:
         return max(0, most_blocks(self.cache.groups, len(sequence.tokens), self.max_tokens) - sequence.blocks_held)

@@ -111,8 +111,8 @@ class BatchBuffers:
     ) -> Batch:
         """`spans` are `Span`s, and `drawn` holds the tokens that their negative ones stand for."""
         tokens, starts, tables, outputs, drafts = zip(*spans, strict=True)
-        numbers = np.array([[*map(len, tokens)], [*map(len, tables)], starts, outputs, drafts])
-        counts, sizes, starts, outputs, drafts = numbers
+        numbers = array("q", [*map(len, tokens), *map(len, tables), *starts, *outputs, *drafts])
+        counts, sizes, starts, outputs, drafts = np.frombuffer(numbers, np.int64).reshape(5, -1)
         blocks = np.frombuffer(b"".join(tables), np.int32).reshape(-1, self._groups).T
         table_starts = (sizes.cumsum() - sizes) // self._groups
         owners, places = _enumerate(counts)
@@ -121,19 +121,19 @@ class BatchBuffers:
         slots += positions % self._block_size
         wanted = np.flatnonzero(places >= (counts - outputs)[owners])
         tiles = self._cut(counts, starts, table_starts)
-        output_tiles = self._cut(outputs, starts + counts - outputs, table_starts)
+        every = len(wanted) == len(positions)  # as when all are streams
+        output_tiles = tiles if every else self._cut(outputs, starts + counts - outputs, table_starts)
         runs = np.array([counts.cumsum() - counts, counts, starts, table_starts, counts - drafts]).T.ravel()
 
-        batch = self._write(
-            [[*chain.from_iterable(tokens)], positions, wanted, tiles, output_tiles, runs], slots, blocks
-        )
+        ids = np.fromiter(chain.from_iterable(tokens), np.int32, len(positions))
+        batch = self._write([ids, positions, wanted, tiles, output_tiles, runs], slots, blocks)
         if drawn is not None:
             given = batch.tokens
             given.copy_(torch.where(given < 0, drawn.index_select(0, (~given).clamp_(min=0)), given))
         return batch
 
     def _write(
-        self, fields: Sequence[list[int] | NDArray[np.integer]], slots: NDArray[np.integer], blocks: NDArray[np.integer]
+        self, fields: Sequence[NDArray[np.integer]], slots: NDArray[np.integer], blocks: NDArray[np.integer]
     ) -> Batch:
         host, rows, entries = self._host.numpy(), slots.shape[1], blocks.shape[1]
         for offset, field, stale in zip(self._offsets, fields, self._lengths, strict=True):

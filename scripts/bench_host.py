@@ -4,6 +4,7 @@ It covers planning, building the batch and the draws, taking the tokens, and enc
 """
 
 import argparse
+import gc
 import statistics
 import time
 from collections.abc import Callable
@@ -52,6 +53,7 @@ def host_step_seconds(model: str, streams: int) -> float:
             engine.submit(Submit(ticket, Request("", [ticket] * (CONTEXT - STEPS // 2), 1000, sampling, stop_ids=[2])))
         while len(engine.step()) < streams:
             pass
+        gc.freeze()  # as a worker does
         times = []
         for _ in range(STEPS):
             started = time.perf_counter()

@@ -23,6 +23,8 @@ class Reply:
         self.thought = Thought(request.thinking)
         self.length = 0
         self._answer_length = 0
+        budget = None if request.thinking else request.response_max_tokens  # with no thought, all is answer
+        self.longest = request.max_tokens if budget is None else min(request.max_tokens, budget)
         self._matcher = matcher
         self._stop_ids = frozenset(request.stop_ids)
         self.finish: Finish | None = self._finish()
@@ -63,8 +65,7 @@ class Reply:
     def accept(self, token: int) -> None:
         self.length += 1
         if not self.has_rules:
-            self._answer_length += 1
-            self.finish = "stop" if token in self._stop_ids else self._finish()
+            self.finish = "stop" if token in self._stop_ids else "length" if self.length >= self.longest else None
             return
         forced = self.thought.forced is not None
         self.penalties.accept(token)
@@ -82,7 +83,7 @@ class Reply:
             return "error" if self._matcher.is_error() else "stop"
         budget = self.request.response_max_tokens
         answered = budget is not None and self._answer_length >= budget and not self.thought.inside
-        return "length" if answered or self.length >= self.request.max_tokens else None
+        return "length" if answered or self.length >= self.longest else None
 
 
 def _pack(sampling: Sampling) -> bytes:

@@ -38,7 +38,7 @@ def _draws(backend: Backend, replies: list[Reply], ahead: list[int] | None, allo
     count = len(replies)
     settings = np.frombuffer(b"".join([reply.settings for reply in replies]), np.int32).reshape(count, 6)
     streams = settings[:, :2].copy().view(np.uint64)[:, 0]
-    positions = np.array([reply.length for reply in replies], np.uint64)
+    positions = np.fromiter([reply.length for reply in replies], np.uint64, count)
     keys = _noise_keys(streams, positions + np.array(ahead, np.uint64) if ahead else positions)
     words = backend.upload(np.concatenate([keys.view(np.int32), settings[:, 2:].T.ravel()]))
     temperature, top_p, min_p = words[3 * count :].view(torch.float32).view(3, count)
