@@ -1,6 +1,7 @@
 """Which settings each command takes."""
 
 from .api import ApiConfig
+from .batch import BatchConfig
 from .http import HttpConfig
 from .launch import LaunchConfig, LogConfig
 from .limits import ServingLimitsConfig
@@ -11,6 +12,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 TITLES: dict[type[Settings], str] = {
     ModelConfig: "Model",
+    BatchConfig: "Batch",
     LaunchConfig: "Workers",
     WorkerConfig: "Worker",
     HttpConfig: "HTTP",
@@ -23,10 +25,12 @@ TITLES: dict[type[Settings], str] = {
 }
 
 _FRONT = (HttpConfig, ApiConfig, ServingLimitsConfig, RouterConfig)
+OFFLINE = (ModelConfig, LaunchConfig, EngineConfig, ApiConfig, ServingLimitsConfig, LinkConfig, LogConfig)
 COMMANDS: dict[str, tuple[type[Settings], ...]] = {
     "up": (ModelConfig, LaunchConfig, EngineConfig, *_FRONT, LinkConfig, LogConfig),
     "router": (ModelConfig, *_FRONT, LinkConfig, LogConfig),
     "worker": (ModelConfig, WorkerConfig, EngineConfig, LinkConfig, LogConfig),
+    "batch": (BatchConfig, *OFFLINE),
 }
 
 FIELDS = {name: field for section in TITLES for name, field in section.model_fields.items()}

@@ -1,9 +1,10 @@
 """Where a setting's value comes from: a flag, else an environment variable, else the YAML file, else its default."""
 
 from collections.abc import Iterable, Mapping
+from copy import copy
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar, get_origin
+from typing import Any, NamedTuple, Self, TypeVar, get_origin
 
 import yaml
 from pydantic import SecretStr, ValidationError
@@ -31,6 +32,12 @@ class Sources:
                 self._given[name] = Given(value, variable(name))
         self._given |= {name: Given(value, flag(name)) for name, value in flags.items()}
 
+    def with_defaults(self, **values: Any) -> Self:
+        """For a command whose own defaults differ from the settings'."""
+        changed = copy(self)
+        changed._given = {name: Given(value, flag(name)) for name, value in values.items()} | self._given
+        return changed
+
     def build(self, section: type[Section]) -> Section:
         try:
             return section(**{name: given.value for name, given in self._given.items() if name in section.model_fields})
@@ -54,7 +61,8 @@ def is_list(name: str) -> bool:
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
-    return "".join(f"; did you mean {match}?" for match in get_close_matches(word, list(known), n=1))
+    # A word may be as long as a request's body, and its end says nothing about which name was meant.
+    return "".join(f"; did you mean {match}?" for match in get_close_matches(word[:100], list(known), n=1))
 
 
 def environment_for(sections: Iterable[Settings], base: Mapping[str, str]) -> dict[str, str]:

@@ -55,6 +55,8 @@ def _serve(command: str, arguments: list[str]) -> None:
     sources = Sources(parsed.settings, os.environ, parsed.file)
     for section in COMMANDS[command]:  # every mistake shows before anything loads
         sources.build(section)
+    if command == "batch":
+        return _batch(sources.with_defaults(log_level="warning"))
     _start_logging(sources.build(WorkerConfig).role if command == "worker" else "router", sources.build(LogConfig))
     # Until a process serves and sets its own handlers, it has nothing to finish. These raise no exception, because
     # one that lands inside torch's import aborts the process with a stack trace.
@@ -67,6 +69,14 @@ def _serve(command: str, arguments: list[str]) -> None:
         from .launch.front import run
 
         run(sources, with_workers=command == "up")
+
+
+def _batch(sources: Sources) -> None:
+    from .offline.batch import run
+
+    _start_logging("batch", sources.build(LogConfig))
+    signal.signal(signal.SIGTERM, lambda *_: exit_now(128 + signal.SIGTERM))  # the next run goes on from here
+    run(sources)
 
 
 def _work(sources: Sources) -> None:

@@ -9,6 +9,7 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 import msgspec
 from msgspec import Meta, Raw, Struct
 
+from ...configs.sources import suggestion
 from ..errors import ApiError, invalid, unsupported
 from ..processing.task import IMAGE_MARK, MAX_PARTS, ImagePart, Options, Task
 
@@ -127,7 +128,8 @@ def decode(body: bytes, kind: type[S]) -> S:
                     raise invalid(f"`{name}` takes {len(value)} bytes, and the limit is {MAX_FIELD_BYTES}", name)
                 fields[name] = value
             elif name not in BOOKKEEPING and not _is_neutral(name, value):
-                raise unsupported(f"The field `{name}`", name)
+                message = f"The field `{name}` is not supported{suggestion(name, known)}"
+                raise ApiError(400, message, "unsupported_parameter", name)
         return msgspec.json.decode(msgspec.json.encode(fields), type=kind)
     except msgspec.ValidationError as error:
         place = re.search(r"`\$\.(\S+)`$|required field `(\w+)`$", str(error))
