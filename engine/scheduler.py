@@ -63,7 +63,7 @@ class Scheduler:
         promised = sum([headroom if s.streaming else self._lacking(s) for s in self.running])
         while self.waiting and len(self.running) < self.max_sequences:
             sequence = self.waiting[0]
-            if promised + self._lacking(sequence) - self.cache.shared(sequence) > self.cache.pool.available:
+            if not self._fits(sequence, self.cache.pool.available - promised):
                 break
             bisect.insort(self.running, self.waiting.pop(0), key=_rank)
             sequence.admitted_at = sequence.admitted_at or time.monotonic()
@@ -134,6 +134,11 @@ class Scheduler:
             sequence, end = chunk.sequence, chunk.end
             sequence.work += end - chunk.start
             advance(sequence, end)
+
+    def _fits(self, sequence: Sequence, blocks: int) -> bool:
+        """Counting the blocks that it would share takes a walk over its prompt, so that is done only if it matters."""
+        short = self._lacking(sequence) - blocks
+        return short <= 0 or (blocks >= 0 and self.cache.shared(sequence) >= short)
 
     def _lacking(self, sequence: Sequence) -> int:
         return max(0, most_blocks(self.cache.groups, len(sequence.tokens), self.max_tokens) - sequence.blocks_held)

@@ -88,7 +88,9 @@ class Speculator:
         if not streams:
             self._calm_in = 0
             return False
-        busy = streams < len(scheduler.running) or scheduler.waiting or self._backend.crowded
+        # One whose last token is in flight has nothing left to compute.
+        active = sum([sequence.computed < len(sequence.tokens) for sequence in scheduler.running])
+        busy = streams < active or scheduler.waiting or self._backend.crowded
         self._calm_in = CALM_STEPS if busy else max(0, self._calm_in - 1)
         return not self._calm_in
 

@@ -106,6 +106,15 @@ def test_drafting_waits_until_a_prompt_is_done(engines):
     assert engines.decode.speculator.accepted > 50
 
 
+def test_a_last_token_in_flight_does_not_pause_the_others_drafts(tiny_model, monkeypatch):
+    monkeypatch.setattr(Costs, "estimate", lambda self, streams, rows: np.ones(len(rows)) if streams == 1 else None)
+    monkeypatch.setattr(CpuBackend, "asynchronous", True)
+    with Engines(tiny_model, threads=1) as engines:
+        engines.submit(REPEATER)
+        engines.finish([engines.submit(Request("short", TEXT[30:40], 10))])
+        assert engines.decode.speculator.drafted > 0
+
+
 def test_a_draft_model_needs_the_same_vocabulary(tiny_model, tmp_path):
     path = write_tiny_llama(tmp_path) / "tokenizer.json"
     tokenizer = json.loads(path.read_text())
