@@ -1,6 +1,7 @@
 """Start-up refuses what it cannot serve, by name, and its disk cache never serves stale weights."""
 
 import json
+import os
 import shutil
 
 import pytest
@@ -8,6 +9,7 @@ import pytest
 from splitserve.configs.checkpoint import Checkpoint
 from splitserve.configs.errors import StartupError
 from splitserve.configs.settings import EngineConfig, ModelConfig
+from splitserve.engine.loading.disk_cache import cached_file
 from splitserve.engine.loading.load import load
 from splitserve.engine.protocol.request import Request
 from support.checkpoints import write_tiny_llama
@@ -79,3 +81,18 @@ def test_weights_replaced_in_place_are_noticed(tmp_path):
         with Engines(write_tiny_llama(tmp_path, seed, vocab_size=101)) as engines:
             results += engines.run(REQUEST)
     assert results[0] == results[2] != results[1]
+
+
+def test_a_new_file_makes_room_by_deleting_only_our_long_unused_ones(tmp_path, monkeypatch):
+    monkeypatch.setenv("SPLITSERVE_CACHE_DIR", str(tmp_path))
+
+    def use(key):
+        return cached_file("weights", key, lambda out: out.write(b"packed"))
+
+    unused, used, foreign = use("unused"), use("used"), tmp_path / "weights" / "model.safetensors"
+    foreign.touch()
+    for file in (unused, used, foreign):
+        os.utime(file, (0, 0))
+    use("used")
+    use("new")
+    assert [file.exists() for file in (unused, used, foreign)] == [False, True, True]
