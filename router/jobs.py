@@ -18,6 +18,7 @@ from .metrics import Metrics
 from .placement import Placement
 from .registry import Registry, Worker
 from .stream import Stream, Update
+from .timeline import Timelines
 
 if TYPE_CHECKING:
     from .tracing import Tracing
@@ -39,8 +40,17 @@ class Jobs:
         self._tracing = _start_tracing(settings.otlp_traces_endpoint)
         self._live: set[Job] = set()
         self._parked: dict[Job, float] = {}  # jobs without a worker, and when each gives up
-        metrics.queued.set_function(lambda: self._backlog.requests)
-        metrics.active.set_function(lambda: len(self._live))
+        self.timelines = Timelines()
+        metrics.queued.set_function(lambda: self.queued)
+        metrics.active.set_function(lambda: self.active)
+
+    @property
+    def queued(self) -> int:
+        return self._backlog.requests
+
+    @property
+    def active(self) -> int:
+        return len(self._live)
 
     def submit(self, requests: Sequence[Request]) -> Stream:
         self._backlog.admit(requests)
@@ -163,6 +173,7 @@ class Jobs:
         if job.first_output_at is None:
             self._backlog.release(job.request)
         self._metrics.requests.labels(outcome).inc()
+        self.timelines.record(job, outcome, time.monotonic())
         if self._tracing:
             self._tracing.end(job, outcome)
 

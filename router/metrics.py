@@ -8,6 +8,7 @@ from prometheus_client.registry import Collector
 
 from .job import Job
 from .registry import Registry
+from .summary import Durations, Totals
 
 SECONDS = (0.002, 0.005, 0.01, 0.02, 0.035, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 
@@ -70,6 +71,22 @@ class Metrics:
             self.prefill.observe(start.prefill_seconds)
             if start.transfer_seconds:
                 self.transfer.observe(start.transfer_seconds)
+
+    def totals(self) -> Totals:
+        def read(metric: Collector, suffix: str) -> float:
+            (family,) = metric.collect()
+            return next(sample.value for sample in family.samples if sample.name.endswith(suffix))
+
+        def durations(histogram: Histogram) -> Durations:
+            return Durations(int(read(histogram, "_count")), read(histogram, "_sum"))
+
+        return Totals(
+            prompt_tokens=int(read(self.prompt_tokens, "_total")),
+            cached_tokens=int(read(self.cached_tokens, "_total")),
+            generated_tokens=int(read(self.generated_tokens, "_total")),
+            first_token=durations(self.first_token),
+            inter_token=durations(self.inter_token),
+        )
 
 
 class WorkerCollector(Collector):

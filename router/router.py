@@ -30,6 +30,7 @@ from .link import Link
 from .metrics import Metrics
 from .registry import Registry, Worker
 from .stream import Stream
+from .summary import Summary, WorkerSummary
 
 log = logging.getLogger(__name__)
 TICK_SECONDS = 0.1
@@ -43,6 +44,8 @@ class Router:
         self._link_settings = link
         self._acknowledge = Acknowledge(epoch=secrets.token_hex(8))
         self._jobs = Jobs(self.workers, settings, self.metrics, self._send)
+        self.timelines = self._jobs.timelines
+        self._started_at = time.monotonic()
 
     async def __aenter__(self) -> Self:
         self._link = Link(self.address, self._link_settings, self._receive)
@@ -63,6 +66,17 @@ class Router:
     @property
     def ready(self) -> bool:
         return bool(self.workers.generators)
+
+    def summary(self) -> Summary:
+        return Summary(
+            epoch=self._acknowledge.epoch,
+            uptime_seconds=time.monotonic() - self._started_at,
+            ready=self.ready,
+            active_requests=self._jobs.active,
+            queued_requests=self._jobs.queued,
+            totals=self.metrics.totals(),
+            workers=[WorkerSummary(worker.info, worker.status) for worker in self.workers],
+        )
 
     def submit(self, requests: Sequence[Request]) -> Stream:
         """Starts all of the requests, or raises `Overloaded` or `Unavailable` and starts none."""

@@ -9,6 +9,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
 from .job import Job
+from .timeline import phases
 
 
 class Tracing:
@@ -37,24 +38,9 @@ class Tracing:
         }
         parent = self._parents.pop(job)
         request = self._tracer.start_span("request", parent, attributes=attributes, start_time=wall(job.submitted_at))
-        for name, begin, end in _phases(job, now):
+        for name, begin, end in phases(job, now):
             self._tracer.start_span(name, trace.set_span_in_context(request), start_time=wall(begin)).end(wall(end))
         request.end(now_ns)
 
     def close(self) -> None:
         self._provider.shutdown()
-
-
-def _phases(job: Job, now: float) -> list[tuple[str, float, float]]:
-    """Workers report durations, which are laid out backwards from the first output, so no clocks need agree."""
-    if job.start is None or job.first_output_at is None:
-        return [("queue", job.submitted_at, now)]
-    prefill_at = max(job.submitted_at, job.first_output_at - job.start.prefill_seconds)
-    transfer_at = max(job.submitted_at, prefill_at - job.start.transfer_seconds)
-    phases = [
-        ("queue", job.submitted_at, transfer_at),
-        ("transfer", transfer_at, prefill_at),
-        ("prefill", prefill_at, job.first_output_at),
-        ("decode", job.first_output_at, now),
-    ]
-    return [(name, begin, end) for name, begin, end in phases if end > begin]

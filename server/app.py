@@ -13,7 +13,8 @@ from .api import install
 from .middleware.access import Access
 from .middleware.body import BodyLimits
 from .middleware.journal import Journal
-from .operations import operations
+from .operations import operations, status_routes
+from .page import page_routes
 
 
 def build_app(
@@ -22,6 +23,8 @@ def build_app(
     app = FastAPI(title="splitserve", docs_url=None, redoc_url=None)  # both pages load scripts from elsewhere
     install(app, checkpoint, router, limits, api)
     app.include_router(operations(router))
+    app.include_router(status_routes(router))
+    app.router.routes += page_routes()
     guarded = Access(BodyLimits(app, http), http)
     if http.allowed_origins:
         exposed = ["x-request-id", "retry-after"]

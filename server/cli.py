@@ -6,6 +6,7 @@ import signal
 import sys
 from collections.abc import Sequence
 from contextlib import nullcontext
+from importlib import import_module
 
 from ..configs.commands import COMMANDS
 from ..configs.errors import StartupError
@@ -42,6 +43,8 @@ def _dispatch(command: str, arguments: list[str]) -> int:
         from .bench.command import main as bench
 
         return bench(arguments)
+    elif command in ("chat", "status"):
+        return import_module(f".terminal.{command}", __package__).main(arguments)
     elif command in COMMANDS:
         _serve(command, arguments)
     else:

@@ -12,11 +12,28 @@ from ..configs.commands import COMMANDS, DEFAULT_MODEL, FIELDS, TITLES
 from ..configs.errors import StartupError
 from ..configs.sources import flag, is_list, suggestion
 
-PURPOSES = {
-    "up": "Start a router and its workers, and keep them running",
-    "router": "Start the HTTP server alone; workers may join before or after",
-    "worker": "Start one worker",
-    "bench": "Measure any OpenAI-compatible server",
+GROUPS = {
+    "Serve": {
+        "up": "Start a router and its workers, and keep them running",
+        "router": "Start the HTTP server alone; workers may join before or after",
+        "worker": "Start one worker",
+    },
+    "Use": {
+        "chat": "Talk to a running server",
+        "batch": "Answer a file of requests, with no server running",
+    },
+    "Watch": {
+        "status": "Show a running server's workers and totals",
+        "bench": "Measure any OpenAI-compatible server",
+    },
+}
+PURPOSES = {command: purpose for group in GROUPS.values() for command, purpose in group.items()}
+# The settings that --help shows. --help-all shows the rest too.
+COMMON = {
+    *("model", "max_model_len", "input_file", "output_file"),
+    *("prefill", "decode", "mixed", "role", "router"),
+    *("device", "quantization", "kv_cache_memory", "tensor_parallel_size"),
+    *("host", "port", "api_key", "served_model_name", "max_completion_tokens"),
 }
 EPILOG = "Each flag is also a key in --config (max_model_len) and a variable (SPLITSERVE_MAX_MODEL_LEN)."
 PLACEHOLDERS = {ByteSize: "SIZE", int: "N", float: "X"}
@@ -33,13 +50,26 @@ class Parser(argparse.ArgumentParser):
         raise StartupError(message)
 
 
+def command_parser(command: str, usage: str) -> Parser:
+    return Parser(
+        prog=f"splitserve {command}",
+        usage=f"%(prog)s {usage}",
+        description=PURPOSES[command],
+        allow_abbrev=False,
+        formatter_class=partial(argparse.HelpFormatter, max_help_position=30),
+    )
+
+
 def overview() -> str:
-    commands = "".join(f"  {name:8}{purpose}\n" for name, purpose in PURPOSES.items())
-    return f"usage: splitserve COMMAND [flags]\n\n{commands}\n`splitserve COMMAND --help` lists a command's flags."
+    lines = ["usage: splitserve COMMAND [flags]"]
+    for title, commands in GROUPS.items():
+        lines += ["", f"{title}:", *(f"  {name:8}{purpose}" for name, purpose in commands.items())]
+    return "\n".join([*lines, "", "`splitserve COMMAND --help` lists a command's flags."])
 
 
 def parse(command: str, arguments: Sequence[str]) -> Parsed:
-    parsed, unknown = _parser(command).parse_known_intermixed_args(arguments)
+    parser = _parser(command, brief="--help-all" not in arguments)
+    parsed, unknown = parser.parse_known_intermixed_args(arguments)
     if not unknown:
         settings = {name: value for name, value in vars(parsed).items() if name in FIELDS}
         return Parsed(settings, parsed.config, parsed.supervised)
@@ -53,7 +83,7 @@ def parse(command: str, arguments: Sequence[str]) -> Parsed:
 
 def choices(name: str) -> tuple[str, ...]:
     annotation = FIELDS[name].annotation
-    return get_args(annotation) if get_origin(annotation) is Literal else ()
+    return next((get_args(kind) for kind in (annotation, *get_args(annotation)) if get_origin(kind) is Literal), ())
 
 
 def shown_default(name: str) -> str | None:
@@ -80,15 +110,15 @@ def _flags(command: str) -> list[str]:
     return ["--config", *map(flag, names), *negations]
 
 
-def _parser(command: str) -> Parser:
-    parser = Parser(
-        prog=f"splitserve {command}",
-        usage="%(prog)s [MODEL] [flags]",
-        description=PURPOSES[command],
-        epilog=EPILOG,
-        allow_abbrev=False,
-        formatter_class=partial(argparse.HelpFormatter, max_help_position=34),
-    )
+def _parser(command: str, brief: bool) -> Parser:
+    """A brief one takes every flag, and leaves the rarer ones out of its help."""
+
+    def described(name: str) -> str:
+        return argparse.SUPPRESS if brief and name not in COMMON else _help(name)
+
+    parser = command_parser(command, "[MODEL] [flags]")
+    parser.epilog = EPILOG
+    parser.add_argument("--help-all", action="help", help="Show every flag, not only the common ones")
     parser.add_argument("--config", type=Path, metavar="FILE", help="A YAML file of settings")
     parser.add_argument("--supervised", action="store_true", help=argparse.SUPPRESS)
     for section in COMMANDS[command]:
@@ -96,7 +126,7 @@ def _parser(command: str) -> Parser:
         if "model" in section.model_fields:
             group.add_argument("model", nargs="?", metavar="MODEL", default=argparse.SUPPRESS, help=_help("model"))
         for name in _names(section):
-            group.add_argument(flag(name), default=argparse.SUPPRESS, help=_help(name), **_form(name))
+            group.add_argument(flag(name), default=argparse.SUPPRESS, help=described(name), **_form(name))
     return parser
 
 

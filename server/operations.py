@@ -1,4 +1,4 @@
-"""Routes for operators: probes, metrics, the workers, and the admin routes that steer them."""
+"""Routes for operators: probes, metrics, the status page's data, the workers, and the admin routes that steer them."""
 
 from typing import Any
 
@@ -7,6 +7,7 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
+from ..engine.protocol.keys import cache_scope
 from ..engine.protocol.messages import Drain, Role, SetRole
 from ..router.errors import Unavailable
 from ..router.registry import Worker
@@ -53,6 +54,25 @@ def operations(router: Router) -> APIRouter:
         except (msgspec.DecodeError, UnicodeDecodeError):
             raise invalid('The body must be {"role": "prefill"}, or "decode" or "mixed".', "role") from None
         return await _command(router, worker_id, SetRole(change.role))
+
+    return routes
+
+
+def status_routes(router: Router) -> APIRouter:
+    routes = APIRouter(tags=["operations"])
+
+    @routes.get("/status")
+    async def status() -> Response:
+        """The router's totals and its workers, as the status page and `splitserve status` read them."""
+        return Response(msgspec.json.encode(router.summary()), media_type="application/json")
+
+    @routes.get("/timelines/{request_id}")
+    async def timeline(request_id: str, request: Request) -> Response:
+        """Where the time of one of the caller's own requests went. Add `?cache_salt=` if the request had one."""
+        scope = cache_scope(request.state.tenant, request.query_params.get("cache_salt", ""))
+        if (found := router.timelines.find(scope, request_id)) is None:
+            raise ApiError(404, "No request of yours has lately ended under this X-Request-Id.", "request_not_found")
+        return Response(msgspec.json.encode(found), media_type="application/json")
 
     return routes
 

@@ -8,9 +8,10 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from ...configs.http import HttpConfig
 from ..errors import ApiError
 from ..launch.listener import is_loopback
+from ..page import FILES
 from .journal import refuse
 
-PROBES = ("/health", "/live")
+PUBLIC = {"/health", "/live", *FILES}
 ADMIN_PREFIX = "/workers/"
 PROXY_HEADERS = ("forwarded", "x-forwarded-for", "x-real-ip")
 
@@ -24,7 +25,7 @@ class Access:
         self._admin = settings.admin_key and _digest(settings.admin_key.get_secret_value().encode())
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http" and scope["path"] not in PROBES:
+        if scope["type"] == "http" and scope["path"] not in PUBLIC:
             headers = Headers(scope=scope)
             keys = _offered_keys(headers)
             try:

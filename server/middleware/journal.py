@@ -14,7 +14,7 @@ from ..errors import ApiError, error_response
 
 log = logging.getLogger(__name__)
 SAFE_ID = re.compile(r"[A-Za-z0-9._:-]{1,64}")
-POLLED = ("/health", "/live", "/metrics", "/workers")
+POLLED = ("/health", "/live", "/metrics", "/status", "/workers")
 
 
 class Journal:

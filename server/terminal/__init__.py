@@ -1,0 +1,1 @@
+"""`splitserve chat` and `splitserve status`: clients of a running server."""
