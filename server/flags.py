@@ -32,7 +32,7 @@ PURPOSES = {command: purpose for group in GROUPS.values() for command, purpose i
 COMMON = {
     *("model", "max_model_len", "input_file", "output_file"),
     *("prefill", "decode", "mixed", "role", "router"),
-    *("device", "quantization", "kv_cache_memory", "tensor_parallel_size"),
+    *("device", "quantization", "kv_cache_memory"),
     *("host", "port", "api_key", "served_model_name", "max_completion_tokens"),
 }
 EPILOG = "Each flag is also a key in --config (max_model_len) and a variable (SPLITSERVE_MAX_MODEL_LEN)."

@@ -2,7 +2,8 @@
 
 import { copy, duration, fill, find, percent, rounded } from "./show.js";
 
-const WINDOW_SECONDS = 60; // the width of a plot's viewBox
+const WINDOW_SECONDS = 60;
+const NARROWEST_SECONDS = 20; // a plot's span grows from this to the whole window
 const GAP_SECONDS = 0.25; // between bars
 
 const PLOTS = [
@@ -45,7 +46,9 @@ function ratio(plot, from, to) {
 }
 
 function draw(plot, now) {
-  const place = (summary) => WINDOW_SECONDS - (now.uptime_seconds - summary.uptime_seconds);
+  const age = (summary) => now.uptime_seconds - summary.uptime_seconds;
+  const span = Math.max(NARROWEST_SECONDS, age(summaries[0]));
+  const place = (summary) => span - age(summary);
   const bars = summaries
     .slice(1)
     .map((to, index) => ({ left: place(summaries[index]), right: place(to), value: ratio(plot, summaries[index], to) }))
@@ -53,10 +56,12 @@ function draw(plot, now) {
   const peak = Math.max(...bars.map((bar) => bar.value));
   const top = plot.ceiling ?? (peak || 1);
   const outlines = bars.map(({ left, right, value }) => `M${left + GAP_SECONDS} 1V${1 - value / top}H${right}V1z`);
+  find("svg", plot.figure).setAttribute("viewBox", `0 0 ${span} 1`);
   find("path", plot.figure).setAttribute("d", outlines.join(""));
   fill(plot.figure, {
     h2: plot.title,
     ".latest": bars.length ? plot.format(bars.at(-1).value) : "–",
+    ".span": `last ${Math.ceil(age(summaries[0]))} s`,
     ".mean": bars.length ? `mean ${plot.format(ratio(plot, summaries[0], now))}` : "nothing measured yet",
     ".peak": bars.length ? `peak ${plot.format(peak)}` : "",
   });

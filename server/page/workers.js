@@ -24,6 +24,6 @@ function describe(row, { info, status }) {
     ".waiting": count(status.waiting),
     ".sent": bytes(status.kv_bytes_sent),
     ".received": bytes(status.kv_bytes_received),
-    ".pool": `Pool of ${count(total)} blocks: ${percent(used / total)} in use, ${percent(cached / total)} cached`,
+    ".pool": `${count(total)} blocks: ${percent(used / total)} in use, ${percent(cached / total)} cached`,
   });
 }

@@ -34,7 +34,7 @@ def main(arguments: list[str]) -> int:
         else:
             chat.ask(sys.stdin.buffer.read().decode("utf-8-sig") if options.message is None else options.message)
     except UnicodeError as error:
-        raise StartupError(f"the text is not valid {sys.stdout.encoding}: {error}") from None
+        raise StartupError(f"the text is in the wrong encoding: {error}") from None
     except BrokenPipeError:  # the reader has left, as `head` does
         exit_now(128 + signal.SIGPIPE)
     return 0
