@@ -36,6 +36,9 @@ class EngineConfig(Settings):
         None, description="Turn matrices into 8 bits at load, for speed at a small cost in accuracy; fp8 needs a GPU"
     )
     load_format: Literal["auto", "dummy"] = Field("auto", description="dummy makes up weights, for benchmarks")
+    tensor_parallel_size: int = Field(
+        1, ge=1, le=64, description="GPUs, or CPU processes, that each worker divides its model and KV among"
+    )
     kv_cache_memory: ByteSize | None = Field(
         None, gt=0, description="Each worker's KV pool, such as 2GiB; by default a share of the device's memory"
     )

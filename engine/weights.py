@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..kernels.interface import Matrix, Quantized
+from .parallel.ranks import ALONE, Ranks
 
 
 class Turns(NamedTuple):
@@ -26,6 +27,7 @@ class Parameter:
     gated: bool = False
     quantizable: bool = field(default=False, repr=False)
     turns: Turns | None = None  # in the first part
+    sections: tuple[int, ...] = field(default=(), repr=False)  # runs of the first part's rows that ranks divide apart
 
     @property
     def name(self) -> str:
@@ -51,6 +53,7 @@ class Weights:
     prefix: str = ""
     quantized: Mapping[str, Quantized] = field(default_factory=dict)  # by `Parameter.name`
     quantizable: bool = True
+    ranks: Ranks = ALONE
 
     def within(self, module: str) -> Self:
         return replace(self, prefix=f"{self.prefix}{module}.")
@@ -61,9 +64,9 @@ class Weights:
     def vector(self, module: str, size: int) -> Tensor:
         return self.provide(self._stack({module: size}, "weight"))
 
-    def tensor(self, name: str, *shape: int) -> Tensor:
+    def tensor(self, name: str, *shape: int, sections: tuple[int, ...] = ()) -> Tensor:
         """A float32 tensor that is not a matrix."""
-        return self.provide(Parameter(((self.prefix + name, shape),)))
+        return self.provide(Parameter(((self.prefix + name, shape),), sections=sections))
 
     def matrix(
         self,
@@ -72,9 +75,10 @@ class Weights:
         bias: bool = False,
         gated: bool = False,
         turns: Turns | None = None,
+        sections: tuple[int, ...] = (),
     ) -> Matrix:
         """Fuses linear modules, given with their output widths, into one product."""
-        parameter = Parameter(self._stack(modules, "weight", inputs).parts, gated, self.quantizable, turns)
+        parameter = Parameter(self._stack(modules, "weight", inputs).parts, gated, self.quantizable, turns, sections)
         weight, biases = self.provide(parameter), self.provide(self._stack(modules, "bias")) if bias else None
         outputs = parameter.elements // inputs // (2 if gated else 1)
         return Matrix(weight, outputs, gated, biases, self.quantized.get(parameter.name))

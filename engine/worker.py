@@ -16,7 +16,8 @@ from ..configs.settings import EngineConfig, LinkConfig, ModelConfig, WorkerConf
 from ..kernels.interface import Backend
 from .engine import Engine
 from .fetching import courtesy
-from .loading.load import load
+from .parallel.leader import load_ranks
+from .parallel.processes import Followers
 from .protocol import messages
 from .protocol.messages import Heartbeat, Output, Report, Role, Status, ToWorker
 from .protocol.sockets import Sockets
@@ -35,13 +36,18 @@ def serve(model: ModelConfig, settings: EngineConfig, link: LinkConfig, worker: 
     """Returns once SIGTERM has drained the worker."""
     torch.set_num_threads(1)  # the kernels have their own threads, and torch's would spin beside them
     checkpoint = Checkpoint.open(model)
-    with closing(Sockets(link)) as sockets, closing(Endpoint.open(sockets, worker, link.peer_timeout)) as endpoint:
+    with (
+        closing(Sockets(link)) as sockets,
+        closing(Endpoint.open(sockets, worker, link.peer_timeout)) as endpoint,
+        Followers() as followers,
+    ):
         addresses = worker.router or [local_router_address()]
         links = [RouterLink(address, sockets.dial(address, queue=False), link.peer_timeout) for address in addresses]
-        loaded = load(checkpoint, settings)
+        loaded = load_ranks(checkpoint, settings, followers)
         with closing(Engine(loaded, settings, endpoint)) as engine, torch.inference_mode():
             warm_up(engine)
             engine.grammars.warm_up()
+            followers.patience = link.peer_timeout
             gc.freeze()  # a full collection over the imported libraries would stall a step
             log.info("Worker %s is ready: %s, %d blocks", engine.info.id, engine.info.arithmetic, loaded.blocks)
             Worker(engine, loaded.backend, links, worker.role, CopyMaker(loaded, settings, engine)).run()

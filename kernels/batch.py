@@ -22,6 +22,9 @@ class Span(NamedTuple):
     drafts: int = 0  # how many, counted from the end, are guesses that must leave no trace in a recurrent state
 
 
+Spans = Sequence[tuple[Sequence[int], int, "array[int]", int, int]]  # `Span`s, or plain tuples, which are quicker
+
+
 def side_by_side(tables: Sequence["array[int]"]) -> "array[int]":
     """One table for each cache group, as [entries, groups]. Padding them to one length lets all groups share tiles."""
     if len(tables) == 1:
@@ -84,7 +87,8 @@ class BatchBuffers:
         self, max_rows: int, max_blocks: int, block_size: int, tile_rows: int, device: torch.device, groups: int = 1
     ) -> None:
         self._block_size, self._tile_rows, self._groups = block_size, tile_rows, groups
-        self._max_rows, self._max_blocks = max_rows, max_blocks
+        self._max_rows, self.max_blocks = max_rows, max_blocks
+        self.spans: Spans = []  # of the latest batch
         *self._offsets, self._slots_at = np.cumsum([0, *(max_rows * width for width in _WIDTHS)]).tolist()
         self._blocks_at = self._slots_at + groups * max_rows
         self._host = torch.zeros(self._blocks_at + groups * max_blocks, dtype=torch.int32)
@@ -101,15 +105,14 @@ class BatchBuffers:
     def padded(self, sizes: Sizes) -> Batch:
         """Whichever batch was built last, followed by blanks up to these sizes."""
         rows, tiles, outputs, output_tiles = sizes
-        return self._view([rows, rows, outputs, 4 * tiles, 4 * output_tiles, 5 * tiles], self._max_blocks)
+        return self._view([rows, rows, outputs, 4 * tiles, 4 * output_tiles, 5 * tiles], self.max_blocks)
 
     def built(self, batch: Batch) -> bool:
         return batch.tokens.data_ptr() == self._device.data_ptr()
 
-    def fill(
-        self, spans: Sequence[tuple[Sequence[int], int, "array[int]", int, int]], drawn: Tensor | None = None
-    ) -> Batch:
-        """`spans` are `Span`s, and `drawn` holds the tokens that their negative ones stand for."""
+    def fill(self, spans: Spans, drawn: Tensor | None = None) -> Batch:
+        """`drawn` holds the tokens that the spans' negative ones stand for."""
+        self.spans = spans
         tokens, starts, tables, outputs, drafts = zip(*spans, strict=True)
         numbers = array("q", [*map(len, tokens), *map(len, tables), *starts, *outputs, *drafts])
         counts, sizes, starts, outputs, drafts = np.frombuffer(numbers, np.int64).reshape(5, -1)
@@ -144,7 +147,7 @@ class BatchBuffers:
         self._host_blocks[:, :entries] = blocks
         self._lengths = [*map(len, fields)]
         if self._device is not self._host:
-            for start in range(self._blocks_at, len(host), self._max_blocks):
+            for start in range(self._blocks_at, len(host), self.max_blocks):
                 used = slice(start if start > self._blocks_at else 0, start + entries)
                 self._send(self._device[used], self._host[used])
         return self._view(self._lengths, entries)
@@ -156,7 +159,7 @@ class BatchBuffers:
             for offset, length, width in zip(self._offsets, lengths, _WIDTHS, strict=True)
         )
         slots = view((self._groups, lengths[0]), (self._max_rows, 1), self._slots_at)
-        blocks = view((self._groups, entries), (self._max_blocks, 1), self._blocks_at)
+        blocks = view((self._groups, entries), (self.max_blocks, 1), self._blocks_at)
         return Batch(tokens, positions, slots, blocks, tiles, wanted, output_tiles, runs)
 
     def _cut(

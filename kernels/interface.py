@@ -143,6 +143,11 @@ class Backend(ABC):
     def kv_dtype(self) -> torch.dtype:
         return self.dtype
 
+    @property
+    def local(self) -> "Backend":
+        """This process's device alone, where a back end stands for several."""
+        return self
+
     def pack(self, weight: Tensor, gated: bool = False) -> Tensor:
         """Turns a [rows, inputs] host tensor into a `Matrix.weight`."""
         return weight.to(self.device, self.dtype)
@@ -205,6 +210,11 @@ class Backend(ABC):
 
     def rest(self) -> None:  # noqa: B027
         """Says that no run will follow at once, so that other workers may use the device."""
+
+    def modify(self, x: Tensor, change: Callable[[Tensor], object]) -> Tensor:
+        """`x`, once `change` has overwritten its rows. It may do only what a CUDA graph can replay."""
+        change(x)
+        return x
 
     def overlay(self, hidden: Tensor, embeddings: Tensor, chosen: Tensor) -> Tensor:
         """`embed`'s result, which may be overwritten, with the rows of float32 `embeddings` where `chosen` is not 0.

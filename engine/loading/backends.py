@@ -17,10 +17,10 @@ from ..models.config import DecoderConfig
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 
 
-def choose_device(settings: EngineConfig) -> torch.device:
+def choose_device(settings: EngineConfig, rank: int = 0) -> torch.device:
     if settings.device != "cpu" and torch.cuda.is_available():
         _check_gpu(settings)
-        return torch.device("cuda", 0)
+        return torch.device("cuda", rank)
     if settings.device == "cuda":
         raise StartupError(f"--device cuda needs a GPU and a CUDA build of torch; torch {torch.__version__} sees none")
     return torch.device("cpu")
@@ -31,6 +31,8 @@ def _check_gpu(settings: EngineConfig) -> None:
     card = f"this {name} has {major}.{minor}"
     if major < 8:
         raise StartupError(f"the GPU kernels need compute capability 8.0 or later, and {card}: use --device cpu")
+    if (size := settings.tensor_parallel_size) > 1 and size > (count := torch.cuda.device_count()):
+        raise StartupError(f"--tensor-parallel-size {size} needs as many GPUs, and this worker sees {count}")
     if settings.kv_cache_dtype == "fp8" and (major, minor) < (8, 9):
         raise StartupError(f"--kv-cache-dtype fp8 needs compute capability 8.9 or later, and {card}")
     if importlib.util.find_spec("triton") is None:

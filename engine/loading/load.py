@@ -14,6 +14,8 @@ from ...kernels.reference import ReferenceBackend
 from ..cache.groups import CachePlan
 from ..models.config import DecoderConfig
 from ..models.families import Family, Model, identify
+from ..parallel.ranks import ALONE, Ranks
+from ..parallel.shards import Cuts, divide, in_layers
 from ..protocol.keys import BLOCK_SIZE
 from ..protocol.messages import Layout
 from ..weights import Parameter, Weights
@@ -54,17 +56,19 @@ class Loaded:
     plan: CachePlan
     blocks: int
     layout: Layout
-    small_copy: SmallCopy | None  # None if the back end makes none, or the model is quantised itself
+    small_copy: SmallCopy | None  # None if the back end makes none, or the model is quantised or divided
     weight_bytes: int
 
 
-def load(checkpoint: Checkpoint, settings: EngineConfig, backend: Backend | None = None) -> Loaded:
-    """A given `backend` overrides the settings' device and dtype."""
-    family, config = identify(checkpoint)
-    device = backend.device if backend else choose_device(settings)
+def load(
+    checkpoint: Checkpoint, settings: EngineConfig, backend: Backend | None = None, ranks: Ranks = ALONE
+) -> Loaded:
+    """Loads this rank's shard, by default the whole model. A given `backend` overrides the device and dtype."""
+    family, whole = identify(checkpoint)
+    config, parameters, cuts = _shard(family, whole, ranks)
+    device = backend.device if backend else choose_device(settings, ranks.rank)
     dtype = backend.dtype if backend else choose_dtype(settings, config)
     kv_dtype = backend.kv_dtype if backend else choose_kv_dtype(settings, device, dtype)
-    parameters = _list_parameters(family, config)
     scheme = choose_scheme(settings, device, backend, is_fp8(checkpoint))
     source = cache(partial(_open_source, checkpoint, settings, device))
     if scheme == "fp8" and is_fp8(checkpoint) and isinstance(published := source(), Fp8Source):
@@ -76,11 +80,11 @@ def load(checkpoint: Checkpoint, settings: EngineConfig, backend: Backend | None
     blocks = pool_blocks(settings, device, weight_bytes, plan, checkpoint.max_model_len)
 
     digests = checkpoint.config_digest, checkpoint.tokenizer_digest, source().digest
-    backend = backend or open_backend(settings, device, dtype)
+    backend = backend.local if backend else open_backend(settings, device, dtype)
     layout = Layout(*digests, str(dtype).removeprefix("torch."), BLOCK_SIZE, backend.kv_format, scheme)
-    store = Store(source(), backend, layout)
+    store = Store(source(), backend, layout, cuts)
     tensors = store.plain(division.plain)
-    weights = Weights(lambda parameter: tensors.get(parameter.name, torch.empty(0)))
+    weights = Weights(lambda parameter: tensors.get(parameter.name, torch.empty(0)), ranks=ranks)
     if scheme:
         weights = replace(weights, quantized=store.quantized(division.quantized, scheme))
 
@@ -88,7 +92,8 @@ def load(checkpoint: Checkpoint, settings: EngineConfig, backend: Backend | None
         return family.build(config, weights, backend, checkpoint.max_model_len)
 
     small = Division.of(parameters, SMALL_SCHEME, config.tie_word_embeddings)
-    copy = SmallCopy(store, small, weights, build) if SMALL_SCHEME in backend.schemes and not scheme else None
+    has_copy = SMALL_SCHEME in backend.schemes and not scheme and ranks.size == 1
+    copy = SmallCopy(store, small, weights, build) if has_copy else None
     return Loaded(checkpoint, build(weights), backend, plan, blocks, layout, copy, weight_bytes)
 
 
@@ -109,12 +114,21 @@ def _open_source(checkpoint: Checkpoint, settings: EngineConfig, device: torch.d
     return Fp8Source(stored) if is_fp8(checkpoint) else stored
 
 
-def _list_parameters(family: Family, config: DecoderConfig) -> list[Parameter]:
+def _shard(family: Family, whole: DecoderConfig, ranks: Ranks) -> tuple[DecoderConfig, list[Parameter], Cuts]:
+    everything = _list_parameters(family, whole, ALONE)
+    if ranks.size == 1:
+        return whole, everything, Cuts({})
+    *earlier, config = divide(whole, ranks.size)[: ranks.rank + 1]
+    own = [parameter for parameter in _list_parameters(family, config, ranks) if ranks.leads or in_layers(parameter)]
+    return config, own, Cuts.of(everything, [_list_parameters(family, other, ALONE) for other in earlier], own)
+
+
+def _list_parameters(family: Family, config: DecoderConfig, ranks: Ranks) -> list[Parameter]:
     parameters: list[Parameter] = []
 
     def note(parameter: Parameter) -> Tensor:
         parameters.append(parameter)
         return torch.empty(0)
 
-    family.build(config, Weights(note), ReferenceBackend(torch.float32), 1)
+    family.build(config, Weights(note, ranks=ranks), ReferenceBackend(torch.float32), 1)
     return parameters

@@ -1,6 +1,6 @@
 """The config.json fields that decoder models share. A value outside a field's type is refused, never approximated."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
 from msgspec import Meta, Struct
@@ -32,6 +32,10 @@ class DecoderConfig(Struct, frozen=True, kw_only=True):
     partial_rotary_factor: float = 1.0
     hidden_act: Literal["silu"] = "silu"
     attention_bias: bool = False
+
+    # What ranks divide: counts that follow the KV heads, and MLP widths with the step of each.
+    head_counts: ClassVar[tuple[str, ...]] = ("num_attention_heads",)
+    mlp_widths: ClassVar[dict[str, int]] = {"intermediate_size": 16}
 
     def __post_init__(self) -> None:
         if self.head_size % 16:

@@ -42,6 +42,7 @@ class Decoder(ABC, Generic[Config]):
 
     def __init__(self, config: Config, weights: Weights, backend: Backend, max_model_len: int) -> None:
         self.config, self.backend, self._max_model_len = config, backend, max_model_len
+        self._ranks = weights.ranks
         self.plan = config.cache_plan(backend.kv_dtype.itemsize)
         self._rotaries: dict[Rope, Tensor] = {}
         vocab, hidden = config.vocab_size, config.hidden_size
@@ -75,11 +76,16 @@ class Decoder(ABC, Generic[Config]):
 
     def forward(self, pool: Tensor, batch: Batch) -> Tensor:
         """Writes the batch's cache, and returns logits for its output rows."""
-        ops, hidden = self.backend, self.embed(batch)
+        ops, hidden = self.backend, self.run_layers(self.embed(batch), pool, batch)
+        return ops.logits(self.final_norm.apply(ops, hidden), self.head)
+
+    def run_layers(self, embedded: Tensor, pool: Tensor, batch: Batch) -> Tensor:
+        """The part of a forward pass that every rank runs, on the leader's embeddings."""
+        ops, hidden = self.backend, self._ranks.share(self.backend, embedded)
         views = [batch.of_group(group) for group in range(len(self.plan.groups))]
         for layer, place in zip(self.layers, self.plan.places, strict=True):
             last = layer is self.layers[-1]  # once its cache is written, only the rows that need logits go on
             mixed = layer.mixer.mix(ops, layer.norm.apply(ops, hidden), pool[place.layer], views[place.group], last)
             hidden = layer.mixer.out.add(ops, mixed, ops.select(hidden, batch.output_rows) if last else hidden)
             hidden = layer.feed_forward.add(ops, hidden)
-        return ops.logits(self.final_norm.apply(ops, hidden), self.head)
+        return hidden

@@ -83,7 +83,7 @@ class Gemma3(Decoder[Gemma3Config]):
             plain,
             norms=load_head_norms(config, weights, offset=1),
             scale=config.query_pre_attn_scalar**-0.5,
-            out=self._output(plain.out.matrix, weights, "post_attention_layernorm"),
+            out=self._output(plain.out, weights, "post_attention_layernorm"),
         )
 
     def load_feed_forward(self, weights: Weights, index: int) -> GeluMlp:
@@ -92,13 +92,13 @@ class Gemma3(Decoder[Gemma3Config]):
             self.load_norm(weights, "pre_feedforward_layernorm"),
             weights.matrix({"mlp.gate_proj": inner}, hidden),
             weights.matrix({"mlp.up_proj": inner}, hidden),
-            self._output(weights.matrix({"mlp.down_proj": hidden}, inner), weights, "post_feedforward_layernorm"),
+            self._output(Output.load(weights, "mlp.down_proj", hidden, inner), weights, "post_feedforward_layernorm"),
         )
 
     def load_norm(self, weights: Weights, module: str) -> Norm:
         weight, epsilon = super().load_norm(weights, module)
         return Norm(weight + 1, epsilon / self.config.hidden_size)
 
-    def _output(self, matrix: Matrix, weights: Weights, module: str) -> Output:
+    def _output(self, plain: Output, weights: Weights, module: str) -> Output:
         weight, epsilon = super().load_norm(weights, module)
-        return Output(matrix, Norm((weight + 1) * self.config.hidden_size**-0.5, epsilon))
+        return plain._replace(norm=Norm((weight + 1) * self.config.hidden_size**-0.5, epsilon))

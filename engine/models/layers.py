@@ -8,6 +8,7 @@ from torch import Tensor
 from ...kernels.batch import Batch
 from ...kernels.interface import Backend, HeadNorms, Matrix
 from ..cache.groups import Attention, Group
+from ..parallel.ranks import Ranks
 from ..weights import Weights
 from .config import DecoderConfig
 
@@ -21,15 +22,21 @@ class Norm(NamedTuple):
 
 
 class Output(NamedTuple):
-    """The product that returns to the residual stream."""
+    """The product that returns to the residual stream. Each rank has some of its inputs, and so a term of its sum."""
 
     matrix: Matrix
+    ranks: Ranks
     norm: Norm | None = None
 
+    @classmethod
+    def load(cls, weights: Weights, module: str, outputs: int, inputs: int, bias: bool = False) -> Self:
+        return cls(weights.matrix({module: outputs}, inputs, bias and weights.ranks.leads), weights.ranks)
+
     def add(self, ops: Backend, x: Tensor, hidden: Tensor) -> Tensor:
-        if self.norm is None:
-            return ops.linear(x, self.matrix, hidden)
-        return ops.add_norm(ops.linear(x, self.matrix), *self.norm, hidden)
+        matrix, ranks, norm = self
+        if norm is None:
+            return ranks.total(ops, ops.linear(x, matrix, ranks.once(ops, hidden)))
+        return ops.add_norm(ranks.total(ops, ops.linear(x, matrix)), *norm, hidden)
 
 
 @dataclass(frozen=True)
@@ -48,10 +55,8 @@ class SelfAttention:
     ) -> Self:
         assert isinstance(group.kind, Attention)
         bias, queries = config.attention_bias, config.num_attention_heads * config.head_size
-        out = weights.matrix({"self_attn.o_proj": config.hidden_size}, queries, bias)
-        return cls(
-            qkv or load_qkv(config, weights, bias), Output(out), rotary, config.head_size**-0.5, group.kind.window
-        )
+        out = Output.load(weights, "self_attn.o_proj", config.hidden_size, queries, bias)
+        return cls(qkv or load_qkv(config, weights, bias), out, rotary, config.head_size**-0.5, group.kind.window)
 
     def mix(self, ops: Backend, x: Tensor, pages: Tensor, batch: Batch, only_outputs: bool) -> Tensor:
         queries = ops.rotate_and_cache(ops.linear(x, self.qkv), self.rotary, pages, batch, self.norms)
@@ -80,14 +85,14 @@ def load_head_norms(config: DecoderConfig, weights: Weights, offset: float = 0) 
 class Mlp:
     norm: Norm
     gate_up: Matrix
-    down: Matrix
+    down: Output
 
     @classmethod
     def load(cls, config: DecoderConfig, weights: Weights, norm: Norm, bias: bool = False) -> Self:
         hidden, inner, mlp = config.hidden_size, config.intermediate_size, weights.within("mlp")
         gate_up = mlp.matrix({"gate_proj": inner, "up_proj": inner}, hidden, bias, gated=True)
-        return cls(norm, gate_up, mlp.matrix({"down_proj": hidden}, inner, bias))
+        return cls(norm, gate_up, Output.load(mlp, "down_proj", hidden, inner, bias))
 
     def add(self, ops: Backend, hidden: Tensor) -> Tensor:
         inner = ops.linear(self.norm.apply(ops, hidden), self.gate_up)
-        return ops.linear(inner, self.down, hidden)
+        return self.down.add(ops, inner, hidden)

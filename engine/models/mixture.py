@@ -6,6 +6,7 @@ from typing import Self
 from torch import Tensor
 
 from ...kernels.interface import Backend, Experts, Matrix
+from ..parallel.ranks import Ranks
 from ..weights import Weights
 from .layers import Norm
 
@@ -24,6 +25,7 @@ class Mixture:
     norm: Norm
     router: Matrix
     experts: Experts
+    ranks: Ranks  # each has a slice of every expert
 
     @classmethod
     def load(
@@ -48,8 +50,9 @@ class Mixture:
         gate_up = mlp.matrix(gates_and_ups, hidden, gated=True)
         down = mlp.matrix({f"{name}.down_proj": hidden for name in names}, inner)
         router = mlp.matrix(scores, hidden)
-        return cls(norm, router, Experts(gate_up, down, routed, chosen, renormalise, shared))
+        return cls(norm, router, Experts(gate_up, down, routed, chosen, renormalise, shared), weights.ranks)
 
     def add(self, ops: Backend, hidden: Tensor) -> Tensor:
         x = self.norm.apply(ops, hidden)
-        return ops.mix_experts(x, ops.logits(x, self.router), self.experts, hidden)
+        scores = ops.logits(x, self.router)
+        return self.ranks.total(ops, ops.mix_experts(x, scores, self.experts, self.ranks.once(ops, hidden)))

@@ -4,7 +4,7 @@ Its rotary embedding has three axes, on which text has equal positions, so it is
 """
 
 from dataclasses import replace
-from typing import Literal, TypeVar
+from typing import ClassVar, Literal, TypeVar
 
 from ..cache.groups import Attention, Group, Kind, Recurrent
 from ..weights import Turns, Weights
@@ -12,7 +12,7 @@ from .config import Size, Width
 from .decoder import Decoder, Mixer
 from .delta_net import DeltaConfig, GatedDeltaNet
 from .layers import Norm, SelfAttention, load_head_norms
-from .mixture import Mixture, check_experts
+from .mixture import WIDTH_STEP, Mixture, check_experts
 
 
 class Qwen35Config(DeltaConfig, frozen=True, kw_only=True):
@@ -68,6 +68,8 @@ class Qwen35MoeConfig(Qwen35Config, frozen=True, kw_only=True):
     shared_expert_intermediate_size: Size
     num_experts: Size
     num_experts_per_tok: Size
+
+    mlp_widths: ClassVar = {"moe_intermediate_size": WIDTH_STEP, "shared_expert_intermediate_size": WIDTH_STEP}
 
     def __post_init__(self) -> None:
         super().__post_init__()

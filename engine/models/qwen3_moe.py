@@ -1,10 +1,12 @@
 """Qwen3 with a mixture of experts in some or all layers."""
 
+from typing import ClassVar
+
 from ..cache.groups import Attention, Kind
 from ..weights import Weights
 from .config import Size
 from .decoder import FeedForward
-from .mixture import Mixture, check_experts
+from .mixture import WIDTH_STEP, Mixture, check_experts
 from .qwen3 import Qwen3, Qwen3Config
 
 
@@ -17,6 +19,8 @@ class Qwen3MoeConfig(Qwen3Config, frozen=True, kw_only=True):
     norm_topk_prob: bool = False
     decoder_sparse_step: Size = 1
     mlp_only_layers: list[int] | None = None
+
+    mlp_widths: ClassVar = Qwen3Config.mlp_widths | {"moe_intermediate_size": WIDTH_STEP}
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -27,8 +27,9 @@ class SmolVlmConfig(LlamaConfig, frozen=True, kw_only=True):
 class SmolVlm(Llama):
     def __init__(self, config: SmolVlmConfig, weights: Weights, backend: Backend, max_model_len: int) -> None:
         super().__init__(config, weights, backend, max_model_len)
-        tower = Tower(config.vision_config, config.scale_factor, config.hidden_size, weights.within("model"), backend)
-        self.sight = Sight(tower, backend)
+        if weights.ranks.leads:
+            shape = config.vision_config, config.scale_factor, config.hidden_size
+            self.sight = Sight(Tower(*shape, weights.within("model"), backend), backend)
 
     def embed(self, batch: Batch) -> Tensor:
         return self.sight.overlay(super().embed(batch))

@@ -105,6 +105,12 @@ class CpuBackend(Backend):
     def rest(self) -> None:
         self.crew.board.rest()
 
+    def modify(self, x: Tensor, change: Callable[[Tensor], object]) -> Tensor:
+        if self._recording is None:
+            return super().modify(x, change)
+        self._recording.pause(x, change)
+        return x
+
     def overlay(self, hidden: Tensor, embeddings: Tensor, chosen: Tensor) -> Tensor:
         self._submit(vision.Overlay(hidden, embeddings, chosen, hidden.shape[1]), hidden, kernel=vision.overlay)
         return hidden

@@ -3,7 +3,7 @@
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -24,6 +24,15 @@ def _counted(batch: Batch) -> tuple[Tensor, ...]:
     return batch.tokens, batch.tiles, batch.output_rows, batch.output_tiles, batch.runs
 
 
+class Pause(NamedTuple):
+    """A return to Python between two steps."""
+
+    steps: int  # before it
+    change: Callable[[Tensor], object]
+    activation: Tensor
+    counted: int
+
+
 class Recording:
     """Buffers have room for `capacity` rows, so only the steps' row counts differ from one replay to the next."""
 
@@ -35,6 +44,7 @@ class Recording:
         self._in_use: list[Any] = []
         self._steps: list[Step] = []
         self._step_counts: list[int] = []
+        self._pauses: list[Pause] = []
 
     def fits(self, forward: Callable[[Batch], Tensor], batch: Batch) -> bool:
         same_buffers = batch.tokens.data_ptr() == self._batch.tokens.data_ptr()
@@ -65,6 +75,10 @@ class Recording:
         constants = [field for field in arguments if isinstance(field, Tensor) and field not in self._count_of]
         self._in_use.append((step, constants))
 
+    def pause(self, activation: Tensor, change: Callable[[Tensor], object]) -> None:
+        # It keeps an alias, so that the activation can die.
+        self._pauses.append(Pause(len(self._steps), change, activation.detach(), self._count_of[activation]))
+
     def record(self) -> None:
         self._result = self._forward(self._batch)
         self._table = np.array([pack_fields(step) for step in self._steps])
@@ -73,5 +87,10 @@ class Recording:
     def replay(self, crew: Crew, batch: Batch) -> Tensor:
         counts = [tensor.shape[0] for tensor in _counted(batch)]
         self._table[:, Step._fields.index("rows")] = np.array(counts)[self._table_counts]
-        crew.run(self._table.ctypes.data, len(self._table))
+        table, step_bytes, done = self._table.ctypes.data, self._table.strides[0], 0
+        for steps, change, activation, counted in self._pauses:
+            crew.run(table + done * step_bytes, steps - done)
+            change(activation[: counts[counted]])
+            done = steps
+        crew.run(table + done * step_bytes, len(self._table) - done)
         return self._result[: counts[self._count_of[self._result]]]

@@ -115,6 +115,10 @@ class GpuBackend(Backend):
     def rest(self) -> None:
         self._traffic.inbox.close_idle()
 
+    def modify(self, x: Tensor, change: Callable[[Tensor], object]) -> Tensor:
+        self._settle()
+        return super().modify(x, change)
+
     def embed(self, tokens: Tensor, table: Matrix) -> Tensor:
         return self.select(table.weight, tokens)
 

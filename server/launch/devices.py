@@ -24,13 +24,14 @@ def visible_gpus() -> list[str]:
 
 
 def share_out(engine: EngineConfig, workers: int, gpus: Sequence[str]) -> list[Share]:
-    """Deals GPUs in turn. Workers that land on the same one divide its memory."""
+    """Deals GPUs in turn, one for each rank. Workers that land on the same one divide its memory."""
     if not gpus:
         return [Share(engine, None)] * workers
-    dealt = [gpus[index % len(gpus)] for index in range(workers)]
+    size = min(engine.tensor_parallel_size, len(gpus))  # a worker that gets too few says so
+    dealt = [gpus[index % len(gpus)] for index in range(workers * size)]
+    hands = [dealt[first : first + size] for first in range(0, len(dealt), size)]
+    memories = [engine.gpu_memory_utilization / max(map(dealt.count, hand)) for hand in hands]
     return [
-        Share(
-            engine.model_copy(update={"gpu_memory_utilization": engine.gpu_memory_utilization / dealt.count(gpu)}), gpu
-        )
-        for gpu in dealt
+        Share(engine.model_copy(update={"gpu_memory_utilization": memory}), ",".join(hand))
+        for hand, memory in zip(hands, memories, strict=True)
     ]

@@ -147,7 +147,7 @@ def test_fp8_checkpoints_stay_as_they_are_on_a_gpu(tiny, tmp_path, kind):
     loaded, name = open_model(tmp_path / "fp8", gpu_backend()), "model.layers.0.mlp.down_proj.weight"
     stored, kept = (
         load_file(tmp_path / "fp8" / "model.safetensors")[name],
-        loaded.model.layers[0].feed_forward.down.quantized.codes,
+        loaded.model.layers[0].feed_forward.down.matrix.quantized.codes,
     )
     assert torch.equal(kept.cpu().view(torch.uint8), stored.view(torch.uint8)) and loaded.model.head.quantized is None
     torch.testing.assert_close(logprobs(loaded, TOKENS), expected, atol=1e-4, rtol=0)

@@ -11,6 +11,8 @@ from splitserve.configs.checkpoint import Checkpoint
 from splitserve.configs.settings import EngineConfig, LinkConfig, ModelConfig, WorkerConfig
 from splitserve.engine.engine import Engine
 from splitserve.engine.loading.load import load
+from splitserve.engine.parallel.leader import load_ranks
+from splitserve.engine.parallel.processes import Followers
 from splitserve.engine.protocol.messages import Source, Start, Submit
 from splitserve.engine.protocol.sockets import Sockets
 from splitserve.engine.transfer.endpoint import Endpoint
@@ -42,7 +44,8 @@ class Engines(ExitStack):
         self.sockets = self.enter_context(closing(Sockets(LinkConfig())))
         self.all = []
         for _ in range(2 if split else 1):
-            loaded = load(checkpoint, config, backend and backend())
+            followers = self.enter_context(Followers())
+            loaded = load(checkpoint, config, backend()) if backend else load_ranks(checkpoint, config, followers)
             object.__setattr__(loaded, "blocks", blocks or loaded.blocks)
             endpoint = self.enter_context(closing(Endpoint.open(self.sockets, WorkerConfig(), timeout)))
             self.all.append(self.enter_context(closing(Engine(loaded, config, endpoint))))
