@@ -1,5 +1,6 @@
 """Where a setting's value comes from: a flag, else an environment variable, else the YAML file, else its default."""
 
+import re
 from collections.abc import Iterable, Mapping
 from copy import copy
 from difflib import get_close_matches
@@ -65,6 +66,12 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     return "".join(f"; did you mean {match}?" for match in get_close_matches(word[:100], list(known), n=1))
 
 
+def with_suggestion(error: Exception, known: Iterable[str]) -> str:
+    """msgspec's complaint about a line of a file."""
+    unknown = re.search("unknown field `(.*)`", str(error))
+    return str(error).replace("`$.", "`") + (suggestion(unknown[1], known) if unknown else "")
+
+
 def environment_for(sections: Iterable[Settings], base: Mapping[str, str]) -> dict[str, str]:
     """An environment in which a child process reads exactly these settings. Unlike its arguments, it is private."""
 
@@ -83,16 +90,27 @@ def environment_for(sections: Iterable[Settings], base: Mapping[str, str]) -> di
 def _read_file(path: Path) -> dict[str, Given]:
     try:
         with path.open("rb") as file:
-            document = yaml.safe_load(file) or {}
+            document = yaml.compose(file, yaml.SafeLoader)
     except OSError as error:
         raise StartupError(f"cannot read {path}: {error.strerror}") from None
     except yaml.YAMLError as error:
         raise StartupError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
-    if not isinstance(document, dict):
+    if document is None or _text(document) is None:
+        return {}
+    if not isinstance(document, yaml.MappingNode):
         raise StartupError(f"{path} must hold lines like `port: 8000`")
     given = {}
-    for key, value in document.items():
+    for key, value in (map(_text, pair) for pair in document.value):
         if (name := str(key).replace("-", "_")) not in FIELDS:
             raise StartupError(f"{path}: unknown key {key}{suggestion(name, FIELDS)}")
+        if name in given:
+            raise StartupError(f"{path}: {key} is given twice")
         given[name] = Given([value] if is_list(name) and not isinstance(value, list) else value, f"{path}: {key}")
     return given
+
+
+def _text(node: yaml.Node) -> Any:
+    """As written, like a flag's value. YAML's own types would read `off` as false and the key `0123` as 83."""
+    if isinstance(node, yaml.ScalarNode):
+        return None if node.tag == "tag:yaml.org,2002:null" else node.value
+    return [*map(_text, node.value)] if isinstance(node, yaml.SequenceNode) else {}

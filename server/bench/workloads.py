@@ -7,6 +7,7 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Struct
 
+from ...configs.sources import with_suggestion
 from .errors import BenchError
 from .text import Writer
 
@@ -167,11 +168,15 @@ def resized(name: str, sizes: dict[str, float]) -> Workload:
 
 def read_trace(path: Path) -> Trace:
     lines = []
-    for number, line in enumerate(path.read_bytes().splitlines(), 1):
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise BenchError(f"{path} is not UTF-8 text: {error}") from error
+    for number, line in enumerate(text.split("\n"), 1):
         try:
             lines += [msgspec.json.decode(line, type=TraceLine)] if line.strip() else []
-        except (msgspec.DecodeError, UnicodeDecodeError) as error:
-            raise BenchError(f"{path}, line {number}: {error}") from error
+        except msgspec.DecodeError as error:
+            raise BenchError(f"{path}, line {number}: {with_suggestion(error, TraceLine.__struct_fields__)}") from error
     if not 1 <= len(lines) <= MAX_USERS:
         raise BenchError(f"{path} has {len(lines)} requests; a trace takes 1 to {MAX_USERS:,}")
     return Trace(tuple(lines))

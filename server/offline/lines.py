@@ -10,19 +10,23 @@ from typing import Literal
 import msgspec
 from msgspec import Raw, Struct
 
-from ...configs.sources import suggestion
+from ...configs.sources import with_suggestion
 from ...engine.protocol.sockets import MALFORMED
 from ..errors import ApiError
 from .local import Answer
 
-Endpoint = Literal["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"]
+ENDPOINTS = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages")
 
 
-class Call(Struct, frozen=True, kw_only=True):
+class Call(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     custom_id: str
     method: Literal["POST"] = "POST"
-    url: Endpoint
+    url: str
     body: Raw
+
+    def __post_init__(self) -> None:
+        if self.url not in ENDPOINTS:
+            raise ValueError(f"`url` must be one of {', '.join(ENDPOINTS)}")
 
 
 class Named(Struct, frozen=True):
@@ -64,14 +68,11 @@ class Line:
         if not self.whole:
             raise ApiError(413, "It is longer than the limit of max_body_size", "body_too_large")
         try:
-            for key in msgspec.json.decode(self.text, type=dict[str, Raw]):
-                if key not in Call.__struct_fields__:
-                    raise ApiError(400, f"Unknown key `{key}`{suggestion(key, Call.__struct_fields__)}", "invalid_line")
             return msgspec.json.decode(self.text, type=Call)
         except UnicodeError:
             raise ApiError(400, "It is not UTF-8 text; save the file as UTF-8", "invalid_json") from None
         except msgspec.ValidationError as error:
-            raise ApiError(400, str(error).replace("`$.", "`"), "invalid_line") from None
+            raise ApiError(400, with_suggestion(error, Call.__struct_fields__), "invalid_line") from None
         except MALFORMED as error:
             raise ApiError(400, f"It is not one JSON object: {error}", "invalid_json") from None
 

@@ -104,7 +104,7 @@ async def local_server(sources: Sources) -> AsyncIterator[LocalServer]:
         sources = sources.with_defaults(mixed=1)
     checkpoint = Checkpoint.open(sources.build(ModelConfig))
     socket = runtime_folder() / f"offline-{secrets.token_hex(4)}"
-    router = Router(checkpoint, RouterConfig(listen=f"ipc://{socket}"), sources.build(LinkConfig))
+    router = Router(checkpoint, RouterConfig.model_validate({"listen": f"ipc://{socket}"}), sources.build(LinkConfig))
     sizes = sources.build(HttpConfig).model_dump(include={"max_body_size", "max_total_body_size"})
     try:
         with Supervisor(sources, router.address) as supervisor:

@@ -95,7 +95,7 @@ def test_streams_that_end_too_soon_fail_the_run(mock, capsys):
 def test_a_trace_is_replayed(mock, tmp_path):
     shared = {"input_tokens": 50, "output_tokens": 5, "prefix_tokens": 300}
     lines = [shared, shared, shared | {"prefix": "other"}, {"at": 0.05, "prompt": "Hello", "output_tokens": 7}]
-    (tmp_path / "t.jsonl").write_text("\n\n".join(map(json.dumps, lines)))
+    (tmp_path / "t.jsonl").write_text("\r\n\r\n".join(map(json.dumps, lines)), "utf-8-sig")
     assert bench(mock.url, "--trace", tmp_path / "t.jsonl", "--json", tmp_path / "runs.json") == 0
     *prefixed, literal = sorted(mock.measured, key=lambda body: body["max_tokens"])
     assert literal["messages"][1]["content"] == "Hello"

@@ -29,6 +29,15 @@ def test_a_flag_beats_a_variable_which_beats_the_file(tmp_path):
     assert sources("up", "--port", 3, "other", "--config", file).build(ModelConfig).model == "other"
 
 
+def test_a_value_in_the_file_means_what_it_would_as_a_flag(tmp_path):
+    file = tmp_path / "all.yaml"
+    file.write_text("speculate: off\nprefix_caching: no\nthreads: null\napi_key: [0123, 1:30]\nmodel: 3.10\n")
+    given = sources("up", "--config", file)
+    assert given.build(EngineConfig) == EngineConfig(speculate="off", prefix_caching=False)
+    assert given.build(HttpConfig) == HttpConfig(api_key=["0123", "1:30"])
+    assert given.build(ModelConfig).model == "3.10"
+
+
 def test_lists_switches_and_sizes():
     given = sources("up", "--api-key", "a", "--api-key=b", "--no-prefix-caching", "--kv-cache-memory", "2GiB")
     assert given.build(EngineConfig) == EngineConfig(prefix_caching=False, kv_cache_memory=2 << 30)
@@ -96,6 +105,8 @@ def test_workers_spread_over_gpus_and_divide_a_shared_one(monkeypatch):
         ("up --config /no/such.yaml", None, "cannot read /no/such.yaml"),
         ("up", "prot: 1", "unknown key prot; did you mean port?"),
         ("up", "port: 1e9", "settings.yaml: port: "),
+        ("up", "api_key: hunter2\napi-key: b", "api-key is given twice"),
+        ("up", "api_key:", "settings.yaml: api_key: "),
         ("up", "- port", "must hold lines like"),
         ("up", "api_key: [hunter2", "is not valid YAML"),
     ],

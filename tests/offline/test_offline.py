@@ -20,7 +20,7 @@ from splitserve.server import LLM, ApiError, StartupError
 from splitserve.server.cli import main
 from splitserve.server.offline.local import WAITING_PER_RUNNING, LocalServer
 from support.api import CHAT, COMPLETIONS, MESSAGES, NOTE, RESPONSES, body_for, user
-from support.cluster import SPLITSERVE, Cluster, is_running, wait_for
+from support.cluster import SPLITSERVE, START_SECONDS, Cluster, is_running, wait_for
 
 SETTINGS = dict(max_completion_tokens=60, input_max_tokens=600, served_model_name="tiny", kv_cache_memory="64MiB")
 FLAGS = [f"--{name.replace('_', '-')}={value}" for name, value in SETTINGS.items()]
@@ -41,6 +41,7 @@ def line(name, url=COMPLETIONS, body=None, **fields):
 
 
 GOOD = [line(f"é{number}", *request) for number, request in enumerate(REQUESTS)]
+FILLERS = [str(number) for number in range(200)]
 # Each with its custom_id, its status, and words of its message.
 BAD = [
     (b'{"custom_id": "cut", "url"', None, 400, "not one JSON object"),
@@ -106,11 +107,19 @@ def llm(tiny_model):
 
 @pytest.fixture(scope="module")
 def finished(tiny_model, tmp_path_factory):
-    """A file as Notepad saves it, with bad lines among the good ones, and the run that answered it."""
+    """A file as Notepad saves it, with bad lines among the good ones, answered by a run that is killed and another."""
     source, target = (tmp_path_factory.mktemp("batch") / name for name in ("in.jsonl", "out.jsonl"))
-    source.write_bytes(b"\xef\xbb\xbf" + b"\r\n\r\n".join([*GOOD[:4], *(bad[0] for bad in BAD), *GOOD[4:]]))
-    run = subprocess.run([*SPLITSERVE, *batch(tiny_model, source, target)], capture_output=True, text=True)
-    return source, target, run
+    lines = [*GOOD[:4], *(bad[0] for bad in BAD), *GOOD[4:], *map(line, FILLERS)]
+    source.write_bytes(b"\xef\xbb\xbf" + b"\r\n\r\n".join(lines))
+    command = [*SPLITSERVE, *batch(tiny_model, source, target)]
+    with psutil.Popen([*command, "--max-num-seqs=2"]) as run:
+        wait_for(lambda: target.exists() and target.read_bytes().count(b"\n") >= 3, START_SECONDS)
+        workers = run.children()
+        run.kill()
+    wait_for(lambda: not any(map(is_running, workers)))
+    *whole, last = target.read_bytes().splitlines(keepends=True)
+    target.write_bytes(b"".join(whole) + last[: len(last) // 2])
+    return source, target, subprocess.run(command, capture_output=True, text=True), b"".join(whole)
 
 
 def test_llm_gives_the_servers_bits(llm, served):
@@ -184,7 +193,7 @@ print(me.children()[0].pid)
 
 
 def test_batch_gives_the_servers_bits_in_the_sdks_types(finished, served):
-    good = [result for result in results(finished[1]) if result["error"] is None]
+    good = [result for result in results(finished[1]) if result["error"] is None][: len(GOOD)]
     assert [result["custom_id"] for result in good] == [f"é{number}" for number in range(len(REQUESTS))]
     for result, (path, body), reply in zip(good, REQUESTS, served, strict=True):
         assert (result["response"]["status_code"], essence(result["response"]["body"])) == (200, essence(reply))
@@ -196,31 +205,23 @@ def test_batch_gives_the_servers_bits_in_the_sdks_types(finished, served):
 
 
 def test_each_bad_line_gets_its_own_error(finished):
-    _, target, run = finished
-    for place, (result, (_, name, status, words)) in enumerate(zip(results(target)[4:-4], BAD, strict=True), 4):
+    _, target, run, _ = finished
+    bad = results(target)[4 : 4 + len(BAD)]
+    for place, (result, (_, name, status, words)) in enumerate(zip(bad, BAD, strict=True), 4):
         error = BatchError.model_validate(result["error"])
         assert (result["custom_id"], result["response"]["status_code"]) == (name, status)
         assert error.code and error.message.startswith(f"Line {2 * place + 1}: ") and words in error.message
-    assert run.returncode == 1 and f"{len(BAD)} of the {len(BAD) + len(GOOD)} results" in run.stderr
+    assert run.returncode == 1 and f"{len(BAD)} of the {len(BAD + GOOD + FILLERS)} results" in run.stderr
 
 
-def test_a_killed_run_goes_on_where_it_stopped(tiny_model, tmp_path):
-    source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
-    source.write_bytes(b"\n".join(line(str(number)) for number in range(400)))
-    with psutil.Popen([*SPLITSERVE, *batch(tiny_model, source, target), "--max-num-seqs=1"]) as run:
-        wait_for(lambda: target.exists() and target.read_bytes().count(b"\n") >= 3, 240)
-        (worker,) = run.children()
-        run.kill()
-    wait_for(lambda: not is_running(worker))
-    *whole, last = target.read_bytes().splitlines(keepends=True)
-    target.write_bytes(b"".join(whole) + last[: len(last) // 2])
-    assert main(batch(tiny_model, source, target)) == 0
-    assert target.read_bytes().startswith(b"".join(whole))
-    assert [result["custom_id"] for result in results(target)] == [str(number) for number in range(400)]
+def test_a_killed_run_goes_on_where_it_stopped(finished):
+    _, target, run, kept = finished
+    assert target.read_bytes().startswith(kept) and f"has {len(kept.splitlines())} of" in run.stderr
+    assert [result["custom_id"] for result in results(target)[len(GOOD) + len(BAD) :]] == FILLERS
 
 
 def test_no_other_file_is_overwritten_or_added_to(finished, tiny_model, tmp_path, capsys):
-    source, target, _ = finished
+    source, target, *_ = finished
     (other := tmp_path / "other.jsonl").write_bytes(b"\n".join([GOOD[0], GOOD[2]]))
     (shorter := tmp_path / "shorter.jsonl").write_bytes(GOOD[0])
     (notes := tmp_path / "notes.txt").write_text("no line break")
