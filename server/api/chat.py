@@ -124,6 +124,15 @@ class ChatBody(ChoicesBody, frozen=True, kw_only=True):
         return Toolbox(tools, "required", only=self.tool_choice.function.name)
 
 
+class Scored(Struct, frozen=True, omit_defaults=True, gc=False):
+    """A reply may hold a million. As dictionaries, they would keep the garbage collector busy."""
+
+    token: str
+    logprob: float
+    bytes: tuple[int, ...]
+    top_logprobs: "list[Scored] | None" = None  # None in an alternative
+
+
 class ChatWriter(ChoicesWriter[ChatBody]):
     id_prefix = "chatcmpl-"
     whole_object = "chat.completion"
@@ -156,12 +165,12 @@ class ChatWriter(ChoicesWriter[ChatBody]):
         return {"index": index, **call} if self.body.stream else call
 
     def _logprobs(self, delta: Delta) -> Json:
-        pairs = zip(delta.tokens, delta.logprobs or [], strict=True)
-        return {"content": [self._entry(token, lp.value) | {"top_logprobs": self._top(lp)} for token, lp in pairs]}
+        return {"content": [self._scored(*pair) for pair in zip(delta.tokens, delta.logprobs or [], strict=True)]}
 
-    def _top(self, logprob: Logprob) -> list[Json]:
-        return list(map(self._entry, logprob.top_ids, logprob.top_values))
-
-    def _entry(self, token: int, value: float) -> Json:
-        raw = self.generation.vocabulary.token_bytes[token]
-        return {"token": self.token_text(token), "logprob": max(LOWEST_LOGPROB, value), "bytes": list(raw)}
+    def _scored(self, token: int, score: Logprob) -> Scored:
+        names, raw = self.generation.vocabulary.token_names, self.generation.vocabulary.token_bytes
+        chosen, *top = [
+            Scored(names[token], value if value > LOWEST_LOGPROB else LOWEST_LOGPROB, tuple(raw[token]))
+            for token, value in zip([token, *score.top_ids], [score.value, *score.top_values], strict=True)
+        ]
+        return replace(chosen, top_logprobs=top)

@@ -72,14 +72,6 @@ class ChoicesWriter(Writer[B]):
         listed = [self._choice(choice, first=True) for choice in choices]
         return self._head | {"object": self.whole_object, "choices": listed, "usage": self._usage()}
 
-    def token_text(self, token: int) -> str:
-        """As OpenAI spells it, so that two tokens that each hold part of a character stay distinct."""
-        raw = self.generation.vocabulary.token_bytes[token]
-        try:
-            return raw.decode()
-        except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
-
     def _choice(self, delta: Delta, first: bool) -> Json:
         choice = {"index": delta.index, **self.choice(delta, first), "finish_reason": delta.ending}
         if self.body.return_token_ids:

@@ -57,16 +57,18 @@ class CompletionWriter(ChoicesWriter[CompletionBody]):
         tokens = prompt + delta.tokens
         # Nothing comes before the first token of a prompt, so it has no probability.
         scores = ([None, *(delta.prompt_logprobs or [])] if prompt else []) + (delta.logprobs or [])
+        names = self.generation.vocabulary.token_names
         return {
-            "tokens": [self.token_text(token) for token in tokens],
+            "tokens": [names[token] for token in tokens],
             "token_logprobs": [score and max(LOWEST_LOGPROB, score.value) for score in scores],
             "top_logprobs": [score and self._top(token, score) for token, score in zip(tokens, scores, strict=True)],
             "text_offset": self._text_offsets(delta, prompt, echoed),
         }
 
     def _top(self, token: int, score: Logprob) -> dict[str, float]:
+        names = self.generation.vocabulary.token_names
         pairs = zip([*score.top_ids, token], [*score.top_values, score.value], strict=True)
-        return {self.token_text(token): max(LOWEST_LOGPROB, value) for token, value in pairs}
+        return {names[token]: value if value > LOWEST_LOGPROB else LOWEST_LOGPROB for token, value in pairs}
 
     def _text_offsets(self, delta: Delta, prompt: list[int], echoed: str) -> list[int]:
         vocabulary = self.generation.vocabulary

@@ -5,13 +5,14 @@ process. Only a large grammar has room for such a chain, and that is tried in a 
 a script.
 """
 
+import json
 import resource
 import signal
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
@@ -26,18 +27,25 @@ STACK_BYTES = 1 << 20  # half of the least that Linux gives a worker's thread
 class GrammarCheck:
     def __init__(self, tokenizer: LLTokenizer, tokenizer_file: Path) -> None:
         self._tokenizer = tokenizer
-        self._command = [sys.executable, "-P", __file__, str(tokenizer_file)]
+        self._tokenizer_file = tokenizer_file
+        self._command = [sys.executable, "-P", __file__, str(tokenizer.vocab_size)]
         self.problem = lru_cache(32)(self._problem)
 
     def _problem(self, grammar: str, scope: bytes) -> str:
         """Empty if there is none. `scope` only keys the cache, so that timing tells no tenant of another's schemas."""
         if sum(map(grammar.count, NESTING_MARKS)) <= FEW_MARKS:
             return _compile_error(self._tokenizer, grammar)
-        trial = subprocess.run(self._command, input=grammar.encode(), capture_output=True)
+        trial = subprocess.run(self._command, input=f"{self._bare_tokenizer}\n{grammar}".encode(), capture_output=True)
         if trial.returncode < 0:
             return f"it nests too deeply, or takes more than {MAX_CPU_SECONDS} seconds to compile"
         trial.check_returncode()
         return trial.stdout.decode()
+
+    @cached_property
+    def _bare_tokenizer(self) -> str:
+        """Compiling looks only at the added tokens, and loading the others would take most of a trial."""
+        source = json.loads(self._tokenizer_file.read_bytes())
+        return json.dumps(source | {"model": {"type": "BPE", "vocab": {}, "merges": []}})
 
 
 def _compile_error(tokenizer: LLTokenizer, grammar: str) -> str:
@@ -45,8 +53,8 @@ def _compile_error(tokenizer: LLTokenizer, grammar: str) -> str:
     return LLMatcher(tokenizer, grammar, log_level=0, limits=limits).get_error()
 
 
-def _trial(tokenizer_file: Path, grammar: str) -> str:
-    tokenizer = LLTokenizer(tokenizer_file.read_text(encoding="utf-8"), slices=[])
+def _trial(tokenizer_source: str, vocab_size: int, grammar: str) -> str:
+    tokenizer = LLTokenizer(tokenizer_source, vocab_size, slices=[])
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     signal.setitimer(signal.ITIMER_PROF, MAX_CPU_SECONDS)
     threading.stack_size(STACK_BYTES)
@@ -54,4 +62,4 @@ def _trial(tokenizer_file: Path, grammar: str) -> str:
 
 
 if __name__ == "__main__":
-    sys.stdout.buffer.write(_trial(Path(sys.argv[1]), sys.stdin.read()).encode())
+    sys.stdout.buffer.write(_trial(sys.stdin.readline(), int(sys.argv[1]), sys.stdin.read()).encode())

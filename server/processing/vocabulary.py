@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Sequence
+from functools import cached_property
 from itertools import groupby
 from typing import Any
 
@@ -46,6 +47,11 @@ class Vocabulary:
         self.bos_ids = framed[: framed.index(plain[0])]
         # SentencePiece starts a text with a space that is no part of it.
         self.pads_start = self.token_bytes[plain[0]].startswith(b" ")
+
+    @cached_property
+    def token_names(self) -> list[str]:
+        """What logprobs call each token."""
+        return list(map(_name, self.token_bytes))
 
     def bytes_showing(self, markers: Collection[str]) -> list[bytes]:
         """Each token's bytes, with none for the special tokens other than `markers`."""
@@ -128,6 +134,14 @@ def _any_of(words: list[str]) -> str:
 
 def _by_first_character(words: Collection[str]) -> list[tuple[str, list[str]]]:
     return [(first, [word[1:] for word in group]) for first, group in groupby(sorted(words), lambda word: word[0])]
+
+
+def _name(token: bytes) -> str:
+    """As OpenAI spells it, so that two tokens that each hold part of a character stay distinct."""
+    try:
+        return token.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token)
 
 
 def _unnormalized(token: AddedToken) -> AddedToken:
