@@ -3,7 +3,7 @@
 from .api import ApiConfig
 from .batch import BatchConfig
 from .http import HttpConfig
-from .launch import LaunchConfig, LogConfig
+from .launch import LaunchConfig, LogConfig, RayConfig
 from .limits import ServingLimitsConfig
 from .router import RouterConfig
 from .settings import EngineConfig, LinkConfig, ModelConfig, Settings, WorkerConfig
@@ -14,6 +14,7 @@ TITLES: dict[type[Settings], str] = {
     ModelConfig: "Model",
     BatchConfig: "Batch",
     LaunchConfig: "Workers",
+    RayConfig: "Ray",
     WorkerConfig: "Worker",
     HttpConfig: "HTTP",
     ApiConfig: "API",
@@ -27,7 +28,7 @@ TITLES: dict[type[Settings], str] = {
 _FRONT = (HttpConfig, ApiConfig, ServingLimitsConfig, RouterConfig)
 OFFLINE = (ModelConfig, LaunchConfig, EngineConfig, ApiConfig, ServingLimitsConfig, LinkConfig, LogConfig)
 COMMANDS: dict[str, tuple[type[Settings], ...]] = {
-    "up": (ModelConfig, LaunchConfig, EngineConfig, *_FRONT, LinkConfig, LogConfig),
+    "up": (ModelConfig, LaunchConfig, RayConfig, EngineConfig, *_FRONT, LinkConfig, LogConfig),
     "router": (ModelConfig, *_FRONT, LinkConfig, LogConfig),
     "worker": (ModelConfig, WorkerConfig, EngineConfig, LinkConfig, LogConfig),
     "batch": (BatchConfig, *OFFLINE),

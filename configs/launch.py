@@ -28,6 +28,14 @@ class LaunchConfig(Settings):
         return self
 
 
+class RayConfig(Settings):
+    """Where the workers run, if not on this host."""
+
+    ray: str | None = Field(
+        None, pattern=r"^(auto|[^/]+:\d{1,5})$", description="Place the workers on this Ray cluster: HOST:PORT, or auto"
+    )
+
+
 class LogConfig(Settings):
     """Logging."""
 

@@ -3,8 +3,9 @@
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
+from ..configs.folders import runtime_folder
 from .protocol.messages import HEARTBEAT_SECONDS
 
 LONGEST_STEP_SECONDS = 300
@@ -15,6 +16,7 @@ class Pulse:
 
     def __init__(self, beat: Callable[[], None]) -> None:
         self._beat = beat
+        self._file = runtime_folder() / "heartbeat"  # a container's probes read its age
         self._beaten_at = self._step_began = 0.0
         self._sockets = threading.Lock()
         self._sockets.acquire()
@@ -26,6 +28,8 @@ class Pulse:
         if now - self._beaten_at >= HEARTBEAT_SECONDS:
             self._beaten_at = now
             self._beat()
+            with suppress(OSError):
+                self._file.touch()
         return self._beaten_at + HEARTBEAT_SECONDS - now
 
     @contextmanager

@@ -17,6 +17,7 @@ from .messages import MAX_FRAME_BYTES
 MALFORMED = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)  # what decoding a stranger's bytes raises
 QUEUED_MESSAGES = 100_000
 MESSAGES_PER_POLL = 10_000
+LONGEST_RETRY_MS = 600_000
 
 
 class Sockets:
@@ -29,7 +30,7 @@ class Sockets:
 
     def listen(self, address: str, encrypt: bool = True) -> zmq.Socket:
         """A ROUTER socket whose sends raise `zmq.ZMQError` where a plain one would drop the message."""
-        socket = self._socket(zmq.ROUTER)
+        socket = self._socket(zmq.ROUTER, address)
         socket.router_mandatory = True
         if _is_tcp(address):
             self._authenticate()
@@ -45,7 +46,7 @@ class Sockets:
 
     def dial(self, address: str, encrypt: bool = True, queue: bool = True) -> zmq.Socket:
         """A DEALER socket, which connects and reconnects in the background, and meanwhile may `queue` its sends."""
-        socket = self._socket(zmq.DEALER)
+        socket = self._socket(zmq.DEALER, address)
         socket.immediate = not queue
         if _is_tcp(address):
             if encrypt:
@@ -69,8 +70,11 @@ class Sockets:
         """Tells pyzmq's authenticator whether a CURVE client holds the cluster key."""
         return hmac.compare_digest(key, zmq.curve_public(self._secret("client")))
 
-    def _socket(self, kind: int) -> zmq.Socket:
+    def _socket(self, kind: int, address: str) -> zmq.Socket:
         socket = self._context.socket(kind)
+        socket.ipv6 = address.startswith("tcp://[")  # if always on, it would turn IPv4 addresses into mapped ones
+        # Left alone, TCP retries ever more rarely during a partition, and so stays silent long after one has healed.
+        socket.tcp_maxrt = socket.connect_timeout = min(int(1000 * self._settings.peer_timeout), LONGEST_RETRY_MS)
         socket.linger = 0
         socket.maxmsgsize = MAX_FRAME_BYTES
         socket.sndhwm = socket.rcvhwm = QUEUED_MESSAGES

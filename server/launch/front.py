@@ -3,10 +3,13 @@
 import logging
 import resource
 from contextlib import ExitStack, suppress
+from importlib.util import find_spec
 
 from ...configs.checkpoint import Checkpoint
+from ...configs.errors import StartupError
 from ...configs.folders import local_router_address
 from ...configs.http import HttpConfig
+from ...configs.launch import RayConfig
 from ...configs.router import RouterConfig
 from ...configs.settings import ModelConfig
 from ...configs.sources import Sources
@@ -18,17 +21,27 @@ log = logging.getLogger(__name__)
 
 def run(sources: Sources, with_workers: bool) -> None:
     _allow_many_connections()
-    http, routing = sources.build(HttpConfig), sources.build(RouterConfig)
+    http, ray_address = sources.build(HttpConfig), sources.build(RayConfig).ray if with_workers else None
+    if ray_address and find_spec("ray") is None:
+        raise StartupError('--ray needs the ray extra: run pip install ".[ray]" in the clone')
     with ExitStack() as stack:
         listener = stack.enter_context(open_listener(http))
         http = http.model_copy(update={"port": listener.getsockname()[1]})
-        address = routing.listen or local_router_address(http.port)
-        routing = routing.model_copy(update={"listen": address})
         checkpoint = Checkpoint.open(sources.build(ModelConfig))
         log.info("starting %s, for up to %d tokens a request", checkpoint.settings.model, checkpoint.max_model_len)
         if not http.api_key and not is_loopback(http.host):
             log.warning("anyone who can reach %s may use this server; set --api-key", http.host)
-        supervisor = stack.enter_context(Supervisor(sources, dialable(address))) if with_workers else None
+        if ray_address:
+            from .on_ray import RaySupervisor, connect
+
+            sources = connect(ray_address, sources)
+            routing = sources.build(RouterConfig)
+            supervisor = stack.enter_context(RaySupervisor(sources, str(routing.listen)))
+        else:
+            routing = sources.build(RouterConfig)
+            address = routing.listen or local_router_address(http.port)
+            routing = routing.model_copy(update={"listen": address})
+            supervisor = stack.enter_context(Supervisor(sources, dialable(address))) if with_workers else None
 
         from .service import Service  # the web stack loads while the workers do
 

@@ -17,9 +17,8 @@ def open_listener(settings: HttpConfig) -> socket.socket:
             ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(settings.ssl_certfile, settings.ssl_keyfile, "")
         except OSError as error:
             raise StartupError(f"--ssl-certfile and --ssl-keyfile are not a certificate and its key: {error}") from None
-    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
     try:
-        return socket.create_server((settings.host, settings.port), family=family, backlog=BACKLOG)
+        return socket.create_server((settings.host, settings.port), family=family_of(settings.host), backlog=BACKLOG)
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             raise StartupError(f"port {settings.port} is in use; choose another with --port") from None
@@ -33,13 +32,20 @@ def is_loopback(host: str | None) -> bool:
         return False
 
 
-def dialable(address: str) -> str:
-    """How a process on this host reaches a URL or ZMQ address that may name every interface."""
-    for wildcard, loopback in (("//0.0.0.0:", "//127.0.0.1:"), ("//*:", "//127.0.0.1:"), ("//[::]:", "//[::1]:")):
-        address = address.replace(wildcard, loopback)
+def family_of(host: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in host else socket.AF_INET
+
+
+def netloc(host: str, port: int | str) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def dialable(address: str, host: str | None = None) -> str:
+    """How to reach a URL or ZMQ address that may name every interface: as `host`, or else from this host."""
+    for wildcard, loopback in (("0.0.0.0", "127.0.0.1"), ("*", "127.0.0.1"), ("[::]", "::1")):
+        address = address.replace(f"//{wildcard}:", f"//{netloc(host or loopback, '')}")
     return address
 
 
 def url_of(settings: HttpConfig) -> str:
-    host = f"[{settings.host}]" if ":" in settings.host else settings.host
-    return dialable(f"{'https' if settings.ssl_certfile else 'http'}://{host}:{settings.port}")
+    return dialable(f"{'https' if settings.ssl_certfile else 'http'}://{netloc(settings.host, settings.port)}")

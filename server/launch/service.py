@@ -10,6 +10,7 @@ import signal
 import socket
 import time
 from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING
 
 import uvicorn
 import uvloop
@@ -26,6 +27,9 @@ from ..app import build_app
 from .connection import Connection
 from .listener import BACKLOG, url_of
 from .supervisor import Supervisor
+
+if TYPE_CHECKING:
+    from .on_ray import RaySupervisor
 
 log = logging.getLogger(__name__)
 POLL_SECONDS = 0.1
@@ -45,7 +49,7 @@ class Service:
         checkpoint: Checkpoint,
         http: HttpConfig,
         routing: RouterConfig,
-        supervisor: Supervisor | None,
+        supervisor: "Supervisor | RaySupervisor | None",
     ) -> None:
         api = sources.build(ApiConfig)
         self._http, self._supervisor = http, supervisor
@@ -91,12 +95,18 @@ class Service:
     async def _watch(self, serving: asyncio.Task[None]) -> None:
         announced, supervisor = False, self._supervisor
         while not serving.done() and time.monotonic() < self._deadline:
-            if supervisor and not self._server.should_exit:
-                supervisor.tend({worker.info.pid for worker in self._router.workers})
+            if not self._server.should_exit:
+                self._tend()
             if not announced and self._router.ready and (supervisor is None or supervisor.all_were_ready):
                 announced = True
                 print(f"splitserve is ready at {url_of(self._http)}. Try:\n\n{self._example()}\n", flush=True)
             await asyncio.sleep(POLL_SECONDS)
+
+    def _tend(self) -> None:
+        if isinstance(self._supervisor, Supervisor):
+            self._supervisor.tend({worker.info.pid for worker in self._router.workers})
+        elif self._supervisor:  # on several hosts, a pid alone names nobody
+            self._supervisor.tend(worker.info for worker in self._router.workers)
 
     def _stop(self, patience: float) -> None:
         log.info("stopping; open requests have %g s to finish", patience)
