@@ -84,12 +84,12 @@ def test_a_dead_rank_ends_its_worker_and_the_stream_moves_on(cluster, model):
     assign(cluster, cluster.one, cluster.two)
     prompt, answer, (follower,) = random_prompt(0), Answer(), cluster.two.children()
     with ThreadPoolExecutor() as pool:
-        asked = pool.submit(ask, cluster, SAMPLED | dict(prompt=prompt, stream=True, max_tokens=600), answer)
+        asked = pool.submit(ask, cluster, SAMPLED | dict(prompt=prompt, stream=True, max_tokens=1000), answer)
         wait_for(lambda: answer.arrivals)
         follower.kill()
         assert cluster.two.wait(10) == 1
         asked.result()
-    assert len(answer.choices[0].tokens) == 600 and error(model, prompt, answer) < 1e-3
+    assert len(answer.choices[0].tokens) == 1000 and error(model, prompt, answer) < 1e-3
     assert cluster.metric("splitserve_failovers_total") == 1
 
 
