@@ -30,6 +30,7 @@ from ..launch.supervisor import Supervisor
 
 log = logging.getLogger(__name__)
 POLL_SECONDS = 0.05
+MAX_OUTAGES = 2  # that a request waits out; it may be their cause
 WAITING_PER_RUNNING = 8  # results that may wait for a slow one before them, for each request that runs
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -60,6 +61,7 @@ class LocalServer:
         with suppress(*MALFORMED):  # the endpoint says what is wrong
             if msgspec.json.decode(body, type=Streaming).stream:
                 return Answer.refusal(unsupported("Without a server, `stream`", "stream"))
+        outages = 0
         while True:
             while not self._router.ready:
                 await asyncio.sleep(POLL_SECONDS)
@@ -68,9 +70,12 @@ class LocalServer:
             except Exception:
                 log.exception("a request to %s failed", path)
                 return Answer.refusal(ApiError(500, "The server failed; its log has the cause.", "server_error"))
-            if response.status_code != 429:
+            if response.status_code == 429:
+                await asyncio.sleep(float(response.headers["retry-after"]))
+            elif response.status_code == 503 and outages < MAX_OUTAGES:
+                outages += 1
+            else:
                 return _answer(response.status_code, await response.aread())
-            await asyncio.sleep(float(response.headers["retry-after"]))
 
     async def map(
         self, work: Callable[[Item], Coroutine[Any, Any, Result]], items: Iterable[Item], keep: Callable[[Result], None]

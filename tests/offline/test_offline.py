@@ -7,6 +7,7 @@ import random
 import signal
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import msgspec
 import numpy as np
@@ -15,10 +16,11 @@ import pytest
 from openai.types import BatchError, Completion
 from openai.types.chat import ChatCompletion
 from openai.types.responses import Response
+from starlette.responses import JSONResponse
 
 from splitserve.server import LLM, ApiError, StartupError
 from splitserve.server.cli import main
-from splitserve.server.offline.local import WAITING_PER_RUNNING, LocalServer
+from splitserve.server.offline.local import MAX_OUTAGES, WAITING_PER_RUNNING, LocalServer
 from support.api import CHAT, COMPLETIONS, MESSAGES, NOTE, RESPONSES, body_for, user
 from support.cluster import SPLITSERVE, START_SECONDS, Cluster, is_running, wait_for
 
@@ -164,8 +166,7 @@ def test_a_refusal_names_its_input_and_leaves_the_model_usable(llm):
     assert refusal.value.code == "context_length_exceeded"
     with pytest.raises(ApiError, match="did you mean temperature"):
         llm.generate("a", temprature=0)
-    # More choices at once than the queue holds.
-    assert [len(result.choices) for result in llm.generate(["a"] * 20, n=128, max_tokens=1)] == [128] * 20
+    assert llm.generate("a", max_tokens=1).usage.completion_tokens == 1
 
 
 @pytest.mark.parametrize(
@@ -242,6 +243,16 @@ def test_no_other_file_is_overwritten_or_added_to(finished, tiny_model, tmp_path
     with target.open("rb") as held:
         fcntl.flock(held, fcntl.LOCK_EX)
         assert main(batch(tiny_model, source, target)) == 1 and "another run" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("outages", "status"), [(MAX_OUTAGES, 200), (MAX_OUTAGES + 1, 503)])
+def test_a_request_waits_out_a_full_queue_and_a_few_outages(outages, status):
+    statuses = iter([429] * 10 + [503] * outages + [200])
+
+    def app(*call):
+        return JSONResponse(ApiError(503, "No").for_openai(), next(statuses), {"retry-after": "0"})(*call)
+
+    assert asyncio.run(LocalServer(app, SimpleNamespace(ready=True), 1).post(CHAT, b"{}")).status == status
 
 
 @pytest.mark.parametrize("width", [1, 5])
