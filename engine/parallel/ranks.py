@@ -45,7 +45,7 @@ class Group(Ranks):
         """Waits for the other ranks, which meet through a file at the path `meeting`."""
         c10d: Any = distributed  # its stubs leave out most of what a group can do
         store = c10d.FileStore(meeting, self.size)
-        self._in_order = self.size > 2 and (reproducible or device.type == "cpu")  # two terms have only one sum
+        self._in_order = reproducible or device.type == "cpu"
         if device.type == "cuda":
             os.environ.update(NCCL_LOOPBACK)
             self._group = c10d.ProcessGroupNCCL(store, self.rank, self.size, c10d.ProcessGroupNCCL.Options())
