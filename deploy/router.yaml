@@ -3,8 +3,7 @@ kind: Deployment
 metadata:
   name: splitserve-router
 spec:
-  replicas: 1
-  strategy: {type: Recreate} # a worker joins one router under a name
+  replicas: 2
   selector:
     matchLabels: {app.kubernetes.io/component: router}
   template:

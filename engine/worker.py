@@ -23,6 +23,7 @@ from .protocol.messages import Heartbeat, Output, Report, Role, Status, ToWorker
 from .protocol.sockets import Sockets
 from .pulse import Pulse
 from .router_link import RouterLink
+from .routers import Routers
 from .speculation.small_copy import CopyMaker
 from .transfer.endpoint import Endpoint
 from .warm_up import warm_up
@@ -42,7 +43,7 @@ def serve(model: ModelConfig, settings: EngineConfig, link: LinkConfig, worker: 
         Followers() as followers,
     ):
         addresses = worker.router or [local_router_address()]
-        links = [RouterLink(address, sockets.dial(address, queue=False), link.peer_timeout) for address in addresses]
+        links = Routers(addresses, sockets, link.peer_timeout)
         loaded = load_ranks(checkpoint, settings, followers)
         with closing(Engine(loaded, settings, endpoint)) as engine, torch.inference_mode():
             warm_up(engine)
@@ -54,7 +55,7 @@ def serve(model: ModelConfig, settings: EngineConfig, link: LinkConfig, worker: 
 
 
 class Worker:
-    def __init__(self, engine: Engine, backend: Backend, links: list[RouterLink], role: Role, copy: CopyMaker) -> None:
+    def __init__(self, engine: Engine, backend: Backend, links: Routers, role: Role, copy: CopyMaker) -> None:
         self._engine, self._backend, self._links, self._copy = engine, backend, links, copy
         self._role: Role = role
         self._draining = self._leaving = False
@@ -66,6 +67,7 @@ class Worker:
         engine, scheduler = self._engine, self._engine.scheduler
         while not self._leaving or self._owners or scheduler.running or scheduler.waiting:
             steps, departures, started = engine.steps, scheduler.departures, time.monotonic()
+            self._links.refresh()
             for link in self._links:
                 self._listen(link)
             outputs = engine.step(self._pulse.computing)

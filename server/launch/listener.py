@@ -7,6 +7,7 @@ import ssl
 
 from ...configs.errors import StartupError
 from ...configs.http import HttpConfig
+from ...engine.protocol.addresses import family_of, netloc
 
 BACKLOG = 4096
 
@@ -30,14 +31,6 @@ def is_loopback(host: str | None) -> bool:
         return host == "localhost" or ipaddress.ip_address((host or "").removeprefix("::ffff:")).is_loopback
     except ValueError:
         return False
-
-
-def family_of(host: str) -> socket.AddressFamily:
-    return socket.AF_INET6 if ":" in host else socket.AF_INET
-
-
-def netloc(host: str, port: int | str) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def dialable(address: str, host: str | None = None) -> str:

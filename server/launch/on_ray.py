@@ -22,8 +22,9 @@ from ...configs.launch import LaunchConfig, LogConfig
 from ...configs.router import RouterConfig
 from ...configs.settings import EngineConfig, LinkConfig, ModelConfig, Settings
 from ...configs.sources import Sources, environment_for
+from ...engine.protocol.addresses import family_of, netloc
 from ...engine.protocol.messages import WorkerInfo
-from .listener import dialable, family_of, netloc
+from .listener import dialable
 from .supervisor import Child
 
 log = logging.getLogger(__name__)

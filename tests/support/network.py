@@ -53,6 +53,10 @@ class Host:
         addresses = f"address add {self.ipv4}/24 dev eth0", f"address add {self.ipv6}/64 dev eth0 nodad"
         ip(self.namespace, *addresses, "link set lo up", "link set eth0 up")
 
+    def add_ipv6(self, address):
+        ip(self.namespace, f"address add {address}/64 dev eth0 nodad")
+        return address
+
     def command(self, *words):
         """Runs on this host, and knows only the names that the network has published."""
         shell = ["env", "RESOLV_MULTI=on", "sh", "-c", OWN_NAMES, self._network.folder]
