@@ -28,9 +28,9 @@ export async function get(path) {
 }
 
 /** Yields each delta of a chat completion. */
-export async function* streamChat(messages, requestId, signal) {
+export async function* streamChat(fields, requestId, signal) {
   const headers = { "content-type": "application/json", "x-request-id": requestId };
-  const body = JSON.stringify({ messages, stream: true });
+  const body = JSON.stringify({ ...fields, stream: true });
   const response = await call("v1/chat/completions", { method: "POST", headers, body, signal });
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let partial = "";

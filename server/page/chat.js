@@ -33,11 +33,12 @@ async function ask(content) {
   const [conversation, question, turn] = [messages, { role: "user", content }, copy("#turn")];
   const [thought, answer] = [".thought", ".answer"].map((selector) => find(selector, turn));
   const requestId = `page-${crypto.getRandomValues(new BigUint64Array(2)).join("-")}`;
+  const fields = { messages: [...conversation, question], temperature: find("#temperature").valueAsNumber };
   fill(log.appendChild(turn), { ".question": content });
   log.scrollTop = log.scrollHeight;
   setRunning(new AbortController());
   try {
-    for await (const delta of streamChat([...conversation, question], requestId, running.signal)) {
+    for await (const delta of streamChat(fields, requestId, running.signal)) {
       following(() => {
         if (delta.reasoning) thought.append(delta.reasoning);
         if (delta.content) answer.append(delta.content);

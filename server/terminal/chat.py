@@ -24,7 +24,7 @@ def main(arguments: list[str]) -> int:
     flag("message", nargs="?", metavar="MESSAGE", help="Ask this and exit; it may also come from a pipe")
     flag("--system", metavar="TEXT", help="A system prompt")
     flag("--max-tokens", type=int, metavar="N", help="Most tokens in a reply")
-    flag("--temperature", type=float, metavar="X", help="0 always takes the likeliest token")
+    flag("--temperature", type=float, default=0.2, metavar="X", help="0 always takes the likeliest token [%(default)s]")
     flag("--seed", type=int, metavar="N", help="Makes the replies repeatable")
     options = parser.parse_args(arguments)
     chat = Chat(Remote(options), options)

@@ -80,9 +80,12 @@ def test_a_chat_by_keyboard_keeps_text_as_text_and_shows_each_timeline(page, clu
     assert page.title() == "splitserve"
 
     worker.text, worker.hold_at = "One two three four", 2
+    page.get_by_label("Temperature").fill("0.7")
+    page.get_by_label("Message").focus()
     enter(page, "Count.")
     expect(page.locator(".answer").last).to_have_text("One two")
     assert worker.last_prompt.count(MARKUP) == 2
+    assert worker.submits[-1].request.sampling.temperature == 0.7
     page.keyboard.press("Escape")
     expect(page.locator(".tokens").last).to_contain_text(re.compile("2 generated.*stopped"))
     wait_for(lambda: not worker.live)
