@@ -50,18 +50,20 @@ def shapes(group: int, padded_dim: int, dtype: torch.dtype, fp8: bool, card: Car
         return Shape(fewest, 32, 4), Shape(64, 32, 8)
     # Hopper's tensor cores read keys and values from shared memory; others need them in registers.
     keys = 64 if card.generation == 9 or padded_dim <= 64 else 32
-    narrow = Shape(fewest, 64, 4, 168 if fp8 else 128)  # fp8 is widened in registers
+    narrow = Shape(fewest, 64, 4, 200 if fp8 else 128)  # fp8 is widened in registers
     return narrow, Shape(min(128, TILE_ROWS * triton.next_power_of_2(group)), keys, 8)
 
 
-def fixed_shape(group: int, padded_dim: int, dtype: torch.dtype) -> Shape:
+def fixed_shape(group: int, padded_dim: int, dtype: torch.dtype, card: Card) -> Shape:
     """Leaves registers for a second running result."""
     fewest = max(DOT_ROWS, triton.next_power_of_2(group))
     if dtype == torch.float32:
         return Shape(fewest, 16, 8, 255)
     if padded_dim > 128:
         return Shape(fewest, 32, 8, 255)
-    return Shape(max(fewest, 64), 64 if padded_dim <= 64 else 32, 4, 255)
+    if padded_dim <= 64:
+        return Shape(max(fewest, 64), 64, 4, 255)
+    return Shape(max(fewest, 64), 32 if card.generation == 9 else 16, 4, 255)
 
 
 def attend(
@@ -95,7 +97,7 @@ def attend(
         )  # fmt: skip
 
     if reproducible:
-        launch(fixed_shape(group, padded_dim, queries.dtype), 0, TILE_ROWS)
+        launch(fixed_shape(group, padded_dim, queries.dtype, card), 0, TILE_ROWS)
     else:
         narrow, wide = shapes(group, padded_dim, queries.dtype, pages.dtype != queries.dtype, card)
         launch(narrow, 0, narrow.pairs // group)

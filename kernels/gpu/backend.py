@@ -34,7 +34,7 @@ from .graphs import Graphs, ragged
 from .multiplier import Multiplier
 from .traffic import Traffic
 
-KERNEL_VERSION = 1  # goes up with any change to the bits of a reproducible result
+KERNEL_VERSION = 2  # goes up with any change to the bits of a reproducible result
 
 
 class GpuBackend(Backend):

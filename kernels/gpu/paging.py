@@ -11,6 +11,7 @@ from ..batch import Batch
 from ..interface import HeadNorms
 
 HEADS_PER_PROGRAM = 16
+ROTARY_REGISTERS = 168  # left to choose, the assembler may spill to stay within 32
 COPY_CHUNK = 4096
 
 
@@ -32,6 +33,7 @@ def rotate_and_cache(qkv: Tensor, rotary: Tensor, pages: Tensor, batch: Batch, n
         qkv, rotary, batch.positions, batch.slots, queries, pages, pool_blocks, *(norms or (None, None, 0.0)),
         QUERY_HEADS=query_heads, KV_HEADS=kv_heads, HEADS=HEADS_PER_PROGRAM, BLOCK_SIZE=block_size,
         HEAD_DIM=head_dim, PADDED_DIM=triton.next_power_of_2(head_dim), TURNED=rotary.shape[1] // 2,
+        maxnreg=ROTARY_REGISTERS,
     )  # fmt: skip
     return queries
 
