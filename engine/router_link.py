@@ -12,6 +12,7 @@ from .protocol.messages import Acknowledge, Output, Report, ToRouter, ToWorker
 from .protocol.sockets import MALFORMED, arrivals, offer
 
 log = logging.getLogger(__name__)
+REFUSAL_SECONDS = 10  # then the worker asks again, since those that it differed from may have left
 
 
 class Ticketed(msgspec.Struct):
@@ -23,12 +24,19 @@ class RouterLink:
         self.address, self.socket = address, socket
         self.epoch: str | None = None  # None while the router is not answering
         self._timeout = timeout
-        self._heard_at = 0.0
+        self._heard_at = self._refused_until = 0.0
         self._decoder = msgspec.msgpack.Decoder(ToWorker)
 
     @property
     def fell_silent(self) -> bool:
         return self.epoch is not None and time.monotonic() - self._heard_at > self._timeout
+
+    @property
+    def refused(self) -> bool:
+        return time.monotonic() < self._refused_until
+
+    def take_refusal(self) -> None:
+        self._refused_until = time.monotonic() + REFUSAL_SECONDS
 
     def receive(self) -> Iterator[ToWorker]:
         for frames in arrivals(self.socket):

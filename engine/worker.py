@@ -109,13 +109,21 @@ class Worker:
             case messages.Acknowledge():
                 self._disown(link, message.epoch)
             case messages.Refuse():
-                raise StartupError(f"the router at {link.address} refused this worker: {message.reason}")
+                self._take_refusal(link, message.reason)
             case messages.SetRole():
                 self._role, self._draining = message.role, False
                 self._beat()
             case messages.Drain():
                 self._draining = True
                 self._beat()
+
+    def _take_refusal(self, link: RouterLink, reason: str) -> None:
+        """While a cluster changes its model, one name stands for the routers of both."""
+        link.take_refusal()
+        complaint = f"the router at {link.address} refused this worker: {reason}"
+        if all(other.refused for other in self._links):
+            raise StartupError(complaint)
+        log.warning("Staying for the other routers, though %s", complaint)
 
     def _disown(self, link: RouterLink, epoch: str | None) -> None:
         """Should the router come back after all, it learns that it must resume these."""
@@ -138,7 +146,8 @@ class Worker:
     def _beat(self) -> None:
         heartbeat = Heartbeat(self._engine.info, self._status())
         for link in self._links:
-            link.send(heartbeat)
+            if not link.refused:
+                link.send(heartbeat)
         self._engine.sender.beat()
         self._engine.receiver.beat()
 

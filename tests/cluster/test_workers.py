@@ -117,10 +117,14 @@ def test_roles_switch_live_and_workers_find_a_restarted_router(cluster):
     cluster.wait_clean()
 
 
-def test_a_mismatched_worker_exits_naming_the_field(cluster):
-    stranger = cluster.start_worker("decode", ["--dtype", "bfloat16"])
-    assert stranger.wait(120) == 1
-    assert "dtype" in stranger.log.splitlines()[-1] and "Traceback" not in stranger.log
+def test_a_mismatched_worker_serves_the_routers_that_take_it(cluster, tiny_model):
+    with Cluster(tiny_model, 0, 0) as other:
+        routers = ["--router", cluster.router_address, "--router", other.router_address]
+        stranger = other.start_worker("mixed", ["--dtype", "bfloat16", "--threads", 1, *routers])
+        other.wait_ready()
+        wait_for(lambda: "refused this worker" in stranger.log)
+        assert other.complete("Hello", max_tokens=2, ignore_eos=True)["usage"]["completion_tokens"] == 2
+        assert "dtype" in stranger.log and not cluster.describe(stranger)
 
 
 def test_the_last_worker_finishes_its_streams_before_it_exits(cluster):
