@@ -25,7 +25,7 @@ class Access:
         self._admin = settings.admin_key and _digest(settings.admin_key.get_secret_value().encode())
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http" and scope["path"] not in PUBLIC:
+        if scope["type"] == "http" and not _is_public(scope):
             headers = Headers(scope=scope)
             keys = _offered_keys(headers)
             try:
@@ -63,6 +63,11 @@ class Access:
             raise _unauthorized("This route needs the admin key.")
         elif self._admin not in keys:
             raise ApiError(403, "This route needs the admin key.", "admin_only")
+
+
+def _is_public(scope: Scope) -> bool:
+    """Any other method may bring a body, with which a stranger could fill the room that all bodies share."""
+    return scope["path"] in PUBLIC and scope["method"] in ("GET", "HEAD")
 
 
 def _digest(key: bytes) -> str:

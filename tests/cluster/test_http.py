@@ -63,6 +63,11 @@ def test_every_route_but_the_probes_needs_a_key(keyed):
     assert call(keyed, "POST", "/v1/messages").json()["type"] == "error"
 
 
+def test_no_body_is_read_without_a_key(keyed):
+    for path in ("/health", "/"):
+        assert refusal(call(keyed, "POST", path, content=b"[" * 100)) == (401, "invalid_api_key")
+
+
 def test_each_key_is_its_own_tenant_in_either_header(keyed):
     for headers in ({"Authorization": "bearer alice"}, {"x-api-key": "alice"}, {"x-api-key": "bob"}):
         assert call(keyed, "POST", "/v1/completions", headers=headers, json=HELLO).status_code == 200
