@@ -21,7 +21,7 @@ from ...configs.errors import StartupError
 from ...configs.launch import LaunchConfig, LogConfig
 from ...configs.router import RouterConfig
 from ...configs.settings import EngineConfig, LinkConfig, ModelConfig, Settings
-from ...configs.sources import Sources, environment_for
+from ...configs.sources import Section, Sources, environment_for
 from ...engine.protocol.addresses import family_of, netloc
 from ...engine.protocol.messages import WorkerInfo
 from .listener import dialable
@@ -83,13 +83,9 @@ def connect(address: str, sources: Sources) -> Sources:
 
 class RaySupervisor:
     def __init__(self, sources: Sources, router_address: str) -> None:
-        roles, model, engine = (
-            sources.build(LaunchConfig).roles,
-            sources.build(ModelConfig),
-            sources.build(EngineConfig),
-        )
-        if (folder := Path(model.model).expanduser()).is_dir():  # an actor has a working folder of its own
-            model = model.model_copy(update={"model": str(folder.absolute())})
+        roles = sources.build(LaunchConfig).roles
+        model = anchored(sources.build(ModelConfig), "model")
+        engine = anchored(sources.build(EngineConfig), "draft_model")
         present = ray.cluster_resources()
         if engine.device == "auto":
             engine = engine.model_copy(update={"device": "cuda" if present.get("GPU") else "cpu"})
@@ -126,6 +122,13 @@ class RaySupervisor:
         for slot in self._slots:
             if slot.call is None or _take_answer(slot):
                 slot.call = slot.keeper.tend.remote(slot.order, joined[slot.host], slot.was_ready)
+
+
+def anchored(settings: Section, field: str) -> Section:
+    """Makes a model's folder absolute, because an actor has a working folder of its own."""
+    if (name := getattr(settings, field)) and (folder := Path(name).expanduser()).is_dir():
+        return settings.model_copy(update={field: str(folder.absolute())})
+    return settings
 
 
 def resources_of(engine: EngineConfig) -> tuple[int, int]:

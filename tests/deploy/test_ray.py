@@ -13,6 +13,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from splitserve.configs.settings import EngineConfig
+from splitserve.server.launch.on_ray import anchored
 from support.cluster import SPLITSERVE, START_SECONDS, Cluster, Process, free_port, is_running, wait_for
 
 # Even with both turned off, Ray starts the dashboard's process, which probes for a cloud and reports to Ray's makers.
@@ -84,6 +86,13 @@ def test_killed_workers_come_back_and_no_request_is_lost(tiny_model, ray, questi
 
         assert cluster.router.terminate() == 0
         wait_for(lambda: not any(map(is_running, workers)), 30)
+
+
+def test_a_draft_model_is_found_from_any_working_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "small").mkdir()
+    for given, passed in [("small", str(tmp_path / "small")), ("owner/name", "owner/name"), (None, None)]:
+        assert anchored(EngineConfig(draft_model=given), "draft_model").draft_model == passed
 
 
 @pytest.mark.parametrize(
