@@ -95,18 +95,12 @@ class Service:
     async def _watch(self, serving: asyncio.Task[None]) -> None:
         announced, supervisor = False, self._supervisor
         while not serving.done() and time.monotonic() < self._deadline:
-            if not self._server.should_exit:
-                self._tend()
+            if supervisor and not self._server.should_exit:
+                supervisor.tend(worker.info for worker in self._router.workers)
             if not announced and self._router.ready and (supervisor is None or supervisor.all_were_ready):
                 announced = True
                 print(f"splitserve is ready at {url_of(self._http)}. Try:\n\n{self._example()}\n", flush=True)
             await asyncio.sleep(POLL_SECONDS)
-
-    def _tend(self) -> None:
-        if isinstance(self._supervisor, Supervisor):
-            self._supervisor.tend({worker.info.pid for worker in self._router.workers})
-        elif self._supervisor:  # on several hosts, a pid alone names nobody
-            self._supervisor.tend(worker.info for worker in self._router.workers)
 
     def _stop(self, patience: float) -> None:
         log.info("stopping; open requests have %g s to finish", patience)

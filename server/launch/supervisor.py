@@ -7,15 +7,18 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from contextlib import suppress
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from ...configs.errors import StartupError
 from ...configs.launch import LaunchConfig, LogConfig
 from ...configs.settings import EngineConfig, LinkConfig, ModelConfig
 from ...configs.sources import Sources, environment_for
 from .devices import share_out, visible_gpus
+
+if TYPE_CHECKING:  # workers start sooner for every import that waits
+    from ...engine.protocol.messages import WorkerInfo
 
 log = logging.getLogger(__name__)
 FIRST_BACKOFF, LONGEST_BACKOFF = 0.5, 30.0
@@ -110,8 +113,8 @@ class Supervisor:
     def all_were_ready(self) -> bool:
         return all(child.was_ready for child in self._children)
 
-    def tend(self, joined: Collection[int]) -> None:
-        """`joined` holds the pids that the router hears from. Raises if a worker ends before it was ever ready."""
-        now = time.monotonic()
+    def tend(self, workers: Iterable["WorkerInfo"]) -> None:
+        """`workers` are those that the router hears from. Raises if one of ours ends before it was ever ready."""
+        joined, now = {worker.pid for worker in workers}, time.monotonic()
         for child in self._children:
             child.tend(joined, now)

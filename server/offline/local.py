@@ -141,7 +141,7 @@ def progress_bar(total: int, done: int = 0) -> Iterator[Callable[[], None]]:
 async def _tend(supervisor: Supervisor, router: Router, until: Callable[[], bool]) -> None:
     while not until():
         await asyncio.sleep(POLL_SECONDS)
-        supervisor.tend({worker.info.pid for worker in router.workers})
+        supervisor.tend(worker.info for worker in router.workers)
 
 
 def _answer(status: int, body: bytes) -> Answer:
