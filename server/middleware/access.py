@@ -1,6 +1,7 @@
 """Who may call what. Every route is closed unless it is named here, so a new one is safe by default."""
 
 import hashlib
+import ipaddress
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -42,8 +43,9 @@ class Access:
         origin, allowed = headers.get("origin"), self._settings.allowed_origins
         if origin is None or origin in allowed or "*" in allowed:
             return
-        # A page can point its own DNS name at 127.0.0.1, which makes it look like ours.
-        if not _is_own_page(headers) or (is_loopback(self._settings.host) and not _names_loopback(headers)):
+        # A page can point its own DNS name at our address, which makes it look like ours. It cannot know a key.
+        exposed = is_loopback(self._settings.host) or not self._tenants
+        if not _is_own_page(headers) or (exposed and not _names_address(headers)):
             raise ApiError(403, "This web origin is not in the server's --allowed-origins.", "origin_not_allowed")
 
     def _tenant(self, keys: list[str]) -> str:
@@ -57,7 +59,7 @@ class Access:
     def _check_admin(self, scope: Scope, headers: Headers, keys: list[str]) -> None:
         if self._admin is None:
             direct = is_loopback((scope.get("client") or [None])[0]) and not any(h in headers for h in PROXY_HEADERS)
-            if not (direct and _names_loopback(headers) and ("origin" not in headers or _is_own_page(headers))):
+            if not (direct and is_loopback(_host(headers)) and ("origin" not in headers or _is_own_page(headers))):
                 raise ApiError(403, "Without --admin-key, only loopback callers may use this route.", "admin_only")
         elif not keys:
             raise _unauthorized("This route needs the admin key.")
@@ -84,9 +86,17 @@ def _is_own_page(headers: Headers) -> bool:
     return headers["origin"].partition("://")[2] == headers.get("host")
 
 
-def _names_loopback(headers: Headers) -> bool:
+def _host(headers: Headers) -> str:
     host = headers.get("host", "")
-    return is_loopback(host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0])
+    return host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
+
+
+def _names_address(headers: Headers) -> bool:
+    """As opposed to a name, whose owner chooses what it stands for."""
+    try:
+        return _host(headers) == "localhost" or bool(ipaddress.ip_address(_host(headers)))
+    except ValueError:
+        return False
 
 
 def _unauthorized(message: str) -> ApiError:

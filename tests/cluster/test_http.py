@@ -1,5 +1,6 @@
 """The operational side of HTTP, on a real router process with fake workers."""
 
+import asyncio
 import re
 import shutil
 import signal
@@ -10,12 +11,17 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from unittest.mock import Mock
 
 import httpx
 import psutil
 import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+from starlette.responses import PlainTextResponse
 
+from splitserve.configs.http import HttpConfig
+from splitserve.server.middleware.access import Access
+from splitserve.server.middleware.journal import Journal
 from support.checkpoints import SMALL_MODEL
 from support.cluster import Cluster, wait_for
 from support.fake_worker import FakeWorker
@@ -95,6 +101,17 @@ def test_an_admin_key_is_needed_even_on_loopback(keyed):
 def test_pages_and_proxies_cannot_use_the_loopback_admin_routes(plain, headers):
     assert call(plain, "POST", f"/workers/{plain.worker.id}/drain", headers=headers).status_code == 403
     assert not plain.worker.draining
+
+
+@pytest.mark.parametrize(
+    ("keys", "host", "status"),
+    [([], "rebound.example", 403), ([], "192.0.2.1:8000", 200), ([], "[::1]", 200), (["alice"], "server.example", 200)],
+)
+def test_on_every_interface_a_page_under_a_name_needs_a_key(keys, host, status):
+    app = Journal(Access(PlainTextResponse("in"), HttpConfig(host="0.0.0.0", api_key=keys)), Mock())
+    headers = {"Origin": f"http://{host}", "Host": host, "x-api-key": "alice"}
+    request = httpx.Request("POST", "http://server/v1/completions", headers=headers)
+    assert asyncio.run(httpx.ASGITransport(app).handle_async_request(request)).status_code == status
 
 
 def test_cors_is_closed_until_an_origin_is_named(plain, keyed):
