@@ -33,6 +33,7 @@ class Child:
     def __init__(self, role: str, router_address: str, environment: dict[str, str]) -> None:
         self.role = role
         self.was_ready = False
+        self.failed_starts = 0  # since it last joined the router
         self._command = [sys.executable, "-P", "-m", "splitserve.server", "worker", "--supervised"]
         self._command += ["--role", role, "--router", router_address]
         self._environment = environment
@@ -46,7 +47,7 @@ class Child:
         elif self.process.poll() is not None:
             self._bury(now)
         elif self.process.pid in joined:
-            self.was_ready, self._seen_at = True, now
+            self.was_ready, self.failed_starts, self._seen_at = True, 0, now
             self._joined_at = self._joined_at or now
         elif self._seen_at is not None and now - self._seen_at > HUNG_SECONDS:
             log.warning("the %s worker has been silent for %d s; killing it", self.role, HUNG_SECONDS)
@@ -72,7 +73,9 @@ class Child:
         if not self.was_ready:
             hint = "; the host may be out of memory" if code == -signal.SIGKILL else ""
             raise StartupError(complaint or f"{ending} before it was ready{hint}")
-        if self._joined_at is not None and now - self._joined_at > STABLE_SECONDS:
+        if self._joined_at is None:
+            self.failed_starts += 1
+        elif now - self._joined_at > STABLE_SECONDS:
             self._backoff = FIRST_BACKOFF
         log.warning("%s%s; restarting it in %g s", ending, complaint and f" ({complaint})", self._backoff)
         self._restart_at = now + self._backoff
@@ -112,6 +115,10 @@ class Supervisor:
     @property
     def all_were_ready(self) -> bool:
         return all(child.was_ready for child in self._children)
+
+    @property
+    def failed_starts(self) -> int:
+        return max(child.failed_starts for child in self._children)
 
     def tend(self, workers: Iterable["WorkerInfo"]) -> None:
         """`workers` are those that the router hears from. Raises if one of ours ends before it was ever ready."""

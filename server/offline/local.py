@@ -5,6 +5,7 @@ import logging
 import secrets
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
+from functools import partial
 from typing import Any, NamedTuple, Self, TypeVar
 
 import httpx
@@ -15,6 +16,7 @@ from starlette.types import ASGIApp
 
 from ...configs.api import ApiConfig
 from ...configs.checkpoint import Checkpoint
+from ...configs.errors import StartupError
 from ...configs.folders import runtime_folder
 from ...configs.http import HttpConfig
 from ...configs.launch import LaunchConfig
@@ -30,6 +32,7 @@ from ..launch.supervisor import Supervisor
 
 log = logging.getLogger(__name__)
 POLL_SECONDS = 0.05
+MAX_FAILED_STARTS = 3  # in a row, of a worker that had been serving
 MAX_OUTAGES = 2  # that a request waits out; it may be their cause
 WAITING_PER_RUNNING = 8  # results that may wait for a slow one before them, for each request that runs
 Item = TypeVar("Item")
@@ -51,31 +54,36 @@ class Streaming(msgspec.Struct):
 
 
 class LocalServer:
-    def __init__(self, app: ASGIApp, router: Router, width: int) -> None:
+    def __init__(self, app: ASGIApp, is_ready: Callable[[], bool], width: int) -> None:
         self._transport = httpx.ASGITransport(app)
-        self._router = router
+        self._is_ready = is_ready
         self._width = width
+        self._second_tries = asyncio.Lock()
 
     async def post(self, path: str, body: bytes) -> Answer:
-        """Waits where a client would have to try again: for a worker to return, and for room in the queue."""
+        """Does what a client would: waits for a worker or for room in the queue, and tries again after an outage."""
         with suppress(*MALFORMED):  # the endpoint says what is wrong
             if msgspec.json.decode(body, type=Streaming).stream:
                 return Answer.refusal(unsupported("Without a server, `stream`", "stream"))
-        outages = 0
+        answer = await self._try(path, body)
+        for _ in range(MAX_OUTAGES):
+            if answer.status == 503:
+                async with self._second_tries:  # one that kills workers must not fail its neighbours again
+                    answer = await self._try(path, body)
+        return answer
+
+    async def _try(self, path: str, body: bytes) -> Answer:
         while True:
-            while not self._router.ready:
+            while not self._is_ready():
                 await asyncio.sleep(POLL_SECONDS)
             try:
                 response = await self._transport.handle_async_request(httpx.Request("POST", path, content=body))
             except Exception:
                 log.exception("a request to %s failed", path)
                 return Answer.refusal(ApiError(500, "The server failed; its log has the cause.", "server_error"))
-            if response.status_code == 429:
-                await asyncio.sleep(float(response.headers["retry-after"]))
-            elif response.status_code == 503 and outages < MAX_OUTAGES:
-                outages += 1
-            else:
+            if response.status_code != 429:
                 return _answer(response.status_code, await response.aread())
+            await asyncio.sleep(float(response.headers["retry-after"]))
 
     async def map(
         self, work: Callable[[Item], Coroutine[Any, Any, Result]], items: Iterable[Item], keep: Callable[[Result], None]
@@ -120,7 +128,8 @@ async def local_server(sources: Sources) -> AsyncIterator[LocalServer]:
                 tending = asyncio.create_task(_tend(supervisor, router, until=lambda: False))
                 try:
                     # Twice what the workers run, so that a request is always waiting to take a free place.
-                    yield LocalServer(app, router, 2 * len(router.workers) * sources.build(EngineConfig).max_num_seqs)
+                    width = 2 * len(router.workers) * sources.build(EngineConfig).max_num_seqs
+                    yield LocalServer(app, partial(_is_ready, router, supervisor), width)
                 finally:
                     tending.cancel()
     finally:
@@ -136,6 +145,12 @@ def progress_bar(total: int, done: int = 0) -> Iterator[Callable[[], None]]:
     with Progress(*columns, console=console, transient=True, redirect_stdout=False, disable=hidden) as progress:
         task = progress.add_task("Requests", total=total, completed=done)
         yield lambda: progress.advance(task)
+
+
+def _is_ready(router: Router, supervisor: Supervisor) -> bool:
+    if not router.ready and supervisor.failed_starts >= MAX_FAILED_STARTS:
+        raise StartupError(f"a worker died, and then failed to start {MAX_FAILED_STARTS} times; the log has the cause")
+    return router.ready
 
 
 async def _tend(supervisor: Supervisor, router: Router, until: Callable[[], bool]) -> None:

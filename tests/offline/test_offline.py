@@ -4,10 +4,11 @@ import asyncio
 import fcntl
 import json
 import random
+import shutil
 import signal
 import subprocess
 import sys
-from types import SimpleNamespace
+from functools import partial
 
 import msgspec
 import numpy as np
@@ -252,7 +253,35 @@ def test_a_request_waits_out_a_full_queue_and_a_few_outages(outages, status):
     def app(*call):
         return JSONResponse(ApiError(503, "No").for_openai(), next(statuses), {"retry-after": "0"})(*call)
 
-    assert asyncio.run(LocalServer(app, SimpleNamespace(ready=True), 1).post(CHAT, b"{}")).status == status
+    assert asyncio.run(LocalServer(app, lambda: True, 1).post(CHAT, b"{}")).status == status
+
+
+def test_a_request_that_kills_workers_fails_alone():
+    running = []
+
+    async def app(scope, receive, send):
+        running.append(body := (await receive())["body"])
+        await asyncio.sleep(0.01)
+        status = 503 if b'"poison"' in running else 200
+        await asyncio.sleep(0.01)
+        running.remove(body)
+        await JSONResponse(ApiError(503, "No").for_openai(), status)(scope, receive, send)
+
+    async def post_all():
+        server = LocalServer(app, lambda: True, 3)
+        return await asyncio.gather(*(server.post(CHAT, body) for body in (b"1", b'"poison"', b"2")))
+
+    assert [answer.status for answer in asyncio.run(post_all())] == [200, 503, 200]
+
+
+def test_a_call_ends_when_its_worker_cannot_start_again(tiny_model, monkeypatch):
+    before = psutil.Process().children()
+    with LLM(tiny_model, **SETTINGS) as llm:
+        monkeypatch.setattr(subprocess, "Popen", partial(subprocess.Popen, executable=shutil.which("false")))
+        (worker,) = set(psutil.Process().children()) - set(before)
+        worker.kill()
+        with pytest.raises(StartupError, match="failed to start 3 times"):
+            llm.generate("Hello")
 
 
 @pytest.mark.parametrize("width", [1, 5])
