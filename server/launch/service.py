@@ -99,7 +99,8 @@ class Service:
                 supervisor.tend(worker.info for worker in self._router.workers)
             if not announced and self._router.ready and (supervisor is None or supervisor.all_were_ready):
                 announced = True
-                print(f"splitserve is ready at {url_of(self._http)}. Try:\n\n{self._example()}\n", flush=True)
+                url, example = url_of(self._http), self._example()
+                print(f"splitserve is ready at {url}. Open that in a browser, or try:\n\n{example}\n", flush=True)
             await asyncio.sleep(POLL_SECONDS)
 
     def _stop(self, patience: float) -> None:
