@@ -25,5 +25,5 @@ exec 9>.venv/install.lock
 
 echo "Installing splitserve into .venv; later starts skip this." >&2
 .venv/bin/python -m pip --version >/dev/null 2>&1 || "$python" -m venv .venv
-.venv/bin/python -m pip install --disable-pip-version-check --constraint constraints.txt --editable ".${1:+[$1]}" >&2
+.venv/bin/python -m pip install --disable-pip-version-check --no-compile --constraint constraints.txt --editable ".${1:+[$1]}" >&2
 echo "$wanted" | tee .venv/installed-base >"$stamp"

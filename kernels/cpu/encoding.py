@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from numba import types
 
-from .integer_tile import GROUP, OFFSET, RECORD, SCALE, STEPS
+from .integer_tile import GROUP, OFFSET, RECORD, SCALE, STEPS, store_terms
 from .language import (
     F32,
     FLOATS,
@@ -65,7 +65,7 @@ def encode_weights(arguments: Pointer, task: Task) -> None:
         step = lane_max(largest) * (2 / top)
         op.scales[row] = step / GROUP  # each of the two turns makes vectors longer by the square root of that
         for i in range(0, groups * GROUP, LANES):
-            _round(steps + i // 4, load(turned + i) * (1 / step) + top / 2)
+            _store_low_bytes(steps + i // 4, as_bits(load(turned + i) * (1 / step) + top / 2 + SHIFTER))
         _join_bits(op.codes + row * groups * STEPS * op.bits // 8, steps, groups * STEPS, op.bits)
 
 
@@ -94,8 +94,11 @@ def encode_rows(arguments: Pointer, task: Task) -> None:
             a, b, c, d = _turn_group(op.x + row * op.inputs + start, op.inputs - start)
             scale = max(lane_max(_largest(a, b, c, d)), TINY) * (1 / 127)
             factor = splat(1 / scale)
-            codes = _round(record, a * factor) + _round(record + 4, b * factor)
-            codes = codes + _round(record + 8, c * factor) + _round(record + 12, d * factor)
+            codes = splat(0.0)
+            for index, vector in enumerate((a, b, c, d)):
+                shifted = vector * factor + SHIFTER
+                store_terms(record, index, as_bits(shifted), op.bits)
+                codes = codes + (shifted - SHIFTER)
             pointer_like(record, task.scratch)[SCALE] = scale
             record[OFFSET] = -int(lane_sum(codes)) * ((1 << op.bits) - 1) >> 1
             record = record + RECORD
@@ -130,14 +133,6 @@ def _largest(a: Vector, b: Vector, c: Vector, d: Vector) -> Vector:
 @inline
 def _size(x: Vector) -> Vector:
     return as_floats(as_bits(x) & 0x7FFFFFFF)
-
-
-@inline
-def _round(destination: Pointer, x: Vector) -> Vector:
-    """Stores the nearest integers as bytes, and returns them."""
-    shifted = x + SHIFTER
-    _store_low_bytes(destination, as_bits(shifted))
-    return shifted - SHIFTER
 
 
 @primitive(types.void)

@@ -15,13 +15,17 @@ from ..interface import WEIGHT_BITS, Scheme
 from . import target
 from .language import F32, I8, I16, I32, I64, LANES, Address, Builder, Value, broadcast, call, primitive, vector_of
 from .tile import COLUMNS, VECTORS, emit_passes
-from .vectors import LINE, fma, load, prefetch, store, to_floats
+from .vectors import LINE, fma, lanes, load, prefetch, store, to_floats
 
 SCHEMES: tuple[Scheme, ...] = ("int8", "int6")
 GROUP = 64  # inputs that share an activation scale
 STEPS = GROUP // 4
 # A group of activations, in words: the codes, their scale, and what cancels the bias of the unsigned weights.
-SCALE, OFFSET, RECORD = STEPS, STEPS + 1, STEPS + 2
+SCALE, OFFSET, RECORD = (STEPS * (1 if target.VNNI else 2) + field for field in range(3))
+# Weights of more bits than this would saturate the processor's products of bytes. Their activations are kept in 16
+# bits, and a step takes two words: its even terms, then its odd ones.
+BYTE_BITS = 8 if target.VNNI else 7 if target.has("avx2") else 0
+HALVES = vector_of(I16, 2 * LANES)
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,7 @@ class IntegerProduct:
     def emit_pass(self, rows: int, first: Value, width: int) -> None:
         b, corner = self.b, self.b.mul(first, I64(LANES))
         steps, words = 8 // math.gcd(self.bits, 8), self.bits // math.gcd(self.bits, 8)  # until the bits line up again
+        parts = 1 if self.bits <= BYTE_BITS else 2
         totals = [[cgutils.alloca_once(b, vector_of(I32)) for _ in range(width)] for _ in range(rows)]
         runs = b.mul(self.groups, I64(STEPS // steps))
         pace = b.udiv(b.mul(self.share, I64(4 * width << 8)), b.mul(runs, I64(VECTORS)))  # in 256ths of a byte a run
@@ -50,17 +55,23 @@ class IntegerProduct:
             for record, row in zip(records, totals, strict=True):
                 for total in row:
                     b.store(broadcast(b, (record + OFFSET).read(I32)), total)
-            with cgutils.for_range(b, I64(STEPS // steps)) as loop:
-                run = b.add(b.mul(group.index, I64(STEPS // steps)), loop.index)
-                for line in range(words * width):
-                    prefetch(b, ahead + b.lshr(b.mul(run, pace), I64(8)) + line * LINE)
-                weights = self.panel + b.mul(run, I64(words * COLUMNS)) + corner
-                for step in range(steps):
-                    rights = [self._unpack(weights + v * LANES, step) for v in range(width)]
-                    for record, row in zip(records, totals, strict=True):
-                        terms = broadcast(b, (record + b.mul(loop.index, I64(steps)) + step).read(I32))
-                        for total, right in zip(row, rights, strict=True):
-                            b.store(_dot_bytes(b, right, terms, b.load(total)), total)
+            for part in range(parts):  # a loop each, or LLVM would interleave them and run out of registers
+                with cgutils.for_range(b, I64(STEPS // steps)) as loop:
+                    run = b.add(b.mul(group.index, I64(STEPS // steps)), loop.index)
+                    for line in range(0 if part else words * width):
+                        prefetch(b, ahead + b.lshr(b.mul(run, pace), I64(8)) + line * LINE)
+                    weights = self.panel + b.mul(run, I64(words * COLUMNS)) + corner
+                    for step in range(steps):
+                        rights = [self._unpack(weights + v * LANES, step) for v in range(width)]
+                        if parts == 2:
+                            rights = [_widen(b, right, part) for right in rights]
+                        word = b.add(b.mul(loop.index, I64(steps * parts)), I64(step * parts + part))
+                        for record, row in zip(records, totals, strict=True):
+                            terms = broadcast(b, (record + word).read(I32))
+                            for total, right in zip(row, rights, strict=True):
+                                b.store(
+                                    (_dot_bytes if parts == 1 else _dot_halves)(b, right, terms, b.load(total)), total
+                                )
             for r, (record, row) in enumerate(zip(records, totals, strict=True)):
                 scale = (record + SCALE).read(F32)
                 for v, total in enumerate(row):
@@ -83,19 +94,42 @@ class IntegerProduct:
         return b.or_(low, keep(high, whole >> here << here))
 
 
+def _widen(b: Builder, codes: Value, odd: int) -> Value:
+    halves = b.bitcast(codes, HALVES)
+    return b.lshr(halves, HALVES(8)) if odd else b.and_(halves, HALVES(0xFF))
+
+
 def _dot_bytes(b: Builder, unsigned: Value, signed: Value, total: Value) -> Value:
     """Adds to each lane the products of its four pairs of bytes."""
     if target.VNNI:
         return call(b, "llvm.x86.avx512.vpdpbusd.512", total.type, total, unsigned, signed)
-    # Spelled so that LLVM finds the 16-bit multiply-add that every x86 has.
-    halves, wide = vector_of(I16, 2 * LANES), vector_of(I32, 2 * LANES)
-    unsigned, signed, eight = b.bitcast(unsigned, halves), b.bitcast(signed, halves), halves([8] * 2 * LANES)
-    for left, right in (b.shl(unsigned, eight), b.shl(signed, eight)), (unsigned, signed):
-        products = b.mul(b.sext(b.lshr(left, eight), wide), b.sext(b.ashr(right, eight), wide))
-        even, odd = (vector_of(I32)(list(range(start, 2 * LANES, 2))) for start in (0, 1))
-        pairs = b.add(b.shuffle_vector(products, products, even), b.shuffle_vector(products, products, odd))
-        total = b.add(total, pairs)
-    return total
+    sums, size = [], 2 * LANES  # AVX2 takes half a vector at a time
+    for start in 0, size:
+        chosen = vector_of(I32, size)([*range(start, start + size)])
+        sides = (b.bitcast(side, vector_of(I8, 2 * size)) for side in (unsigned, signed))
+        pairs = call(b, "llvm.x86.avx2.pmadd.ub.sw", vector_of(I16), *(b.shuffle_vector(s, s, chosen) for s in sides))
+        sums.append(call(b, "llvm.x86.avx2.pmadd.wd", vector_of(I32, LANES // 2), pairs, vector_of(I16)(1)))
+    return b.add(total, b.shuffle_vector(*sums, lanes(b)))
+
+
+def _dot_halves(b: Builder, left: Value, right: Value, total: Value) -> Value:
+    """Spelled so that LLVM finds the 16-bit multiply-add that every x86 has."""
+    products = b.mul(*(b.sext(b.bitcast(side, HALVES), vector_of(I32, 2 * LANES)) for side in (left, right)))
+    even, odd = (vector_of(I32)(list(range(start, 2 * LANES, 2))) for start in (0, 1))
+    return b.add(total, b.add(b.shuffle_vector(products, products, even), b.shuffle_vector(products, products, odd)))
+
+
+@primitive(types.void)
+def store_terms(b: Builder, record: Address, index: Value, codes: Value, bits: Value) -> None:
+    """Makes the low bits of `codes` a group's vector number `index`, for weights of so many `bits`."""
+    with b.if_else(b.icmp_signed("<=", bits, I64(BYTE_BITS))) as (narrow, wide):
+        with narrow:
+            (record + b.mul(index, I64(LANES // 4))).write(b.trunc(codes, vector_of(I8)))
+        with wide:
+            order = vector_of(I32)([step + term for step in range(0, LANES, 4) for term in (0, 2, 1, 3)])
+            (record + b.mul(index, I64(LANES // 2))).write(
+                b.trunc(b.shuffle_vector(codes, codes, order), vector_of(I16))
+            )
 
 
 @primitive(types.void)

@@ -22,6 +22,8 @@ FOLDER = Path(__file__).parent
     ids=["8 lanes", "4 lanes"],
 )
 def test_the_kernel_tests_pass_on_narrower_vectors(name, features, selection):
+    if name == "haswell" and not target.has("avx512f"):
+        pytest.skip("the other tests run on these vectors")
     command = [sys.executable, "-m", "pytest", "-qx", "-p", "no:cacheprovider", "-k", selection]
     forced = os.environ | {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}
     files = [

@@ -19,6 +19,7 @@ from openai.types.chat import ChatCompletion
 from openai.types.responses import Response
 from starlette.responses import JSONResponse
 
+from splitserve.configs.router import RouterConfig
 from splitserve.server import LLM, ApiError, StartupError
 from splitserve.server.cli import main
 from splitserve.server.offline.local import MAX_OUTAGES, WAITING_PER_RUNNING, LocalServer
@@ -275,6 +276,10 @@ def test_a_request_that_kills_workers_fails_alone():
 
 
 def test_a_call_ends_when_its_worker_cannot_start_again(tiny_model, monkeypatch):
+    class Impatient(RouterConfig):
+        failover_grace: float = 0.2
+
+    monkeypatch.setattr("splitserve.server.offline.local.RouterConfig", Impatient)
     before = psutil.Process().children()
     with LLM(tiny_model, **SETTINGS) as llm:
         monkeypatch.setattr(subprocess, "Popen", partial(subprocess.Popen, executable=shutil.which("false")))
