@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from . import target
 from .language import LANES, Floats, Ints, Operands, Pointer, Stored, Vector, address_of, inline, pointer_like
 from .task import Task
 from .tile import COLUMNS, ROWS, multiply_panel, pair_of
@@ -14,7 +15,8 @@ from .vectors import LOG2E, copy, exp2_for, load, load_first, maximum, prefetch,
 BLOCK_ROWS = 66
 # A panel is multiplied a slice at a time while the next slice arrives. With few rows, memory sets the pace, and both
 # must fit the first-level cache, or refilling it competes with them. With many, long slices cost fewer restarts.
-FEW_ROWS, SHORT_SLICE, LONG_SLICE = 3 * ROWS, 64, 512  # slices in steps
+SHORT_SLICE, LONG_SLICE = 64, 512  # in steps
+FEW_ROWS = (3 if target.REGISTER_LANES == LANES else 2) * ROWS
 HALF = COLUMNS // 2
 
 
