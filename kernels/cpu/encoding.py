@@ -14,7 +14,6 @@ from .language import (
     F32,
     FLOATS,
     I8,
-    I32,
     LANES,
     Address,
     Builder,
@@ -25,6 +24,7 @@ from .language import (
     Value,
     Vector,
     inline,
+    pick,
     pointer_like,
     primitive,
     vector_of,
@@ -120,7 +120,7 @@ def _turn(x: Pointer, vector: int, width: int) -> Vector:
 @primitive(FLOATS)
 def _hadamard(b: Builder, vector: Value) -> Value:
     for distance in 1, 2, 4, 8:
-        partners = b.shuffle_vector(vector, vector, vector_of(I32)([lane ^ distance for lane in range(LANES)]))
+        partners = pick(b, vector, (lane ^ distance for lane in range(LANES)))
         vector = fma(b, vector, vector_of(F32)([-1.0 if lane & distance else 1.0 for lane in range(LANES)]), partners)
     return vector
 

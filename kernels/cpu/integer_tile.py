@@ -13,7 +13,22 @@ from numba.core import cgutils
 
 from ..interface import WEIGHT_BITS, Scheme
 from . import target
-from .language import F32, I8, I16, I32, I64, LANES, Address, Builder, Value, broadcast, call, primitive, vector_of
+from .language import (
+    F32,
+    I8,
+    I16,
+    I32,
+    I64,
+    LANES,
+    Address,
+    Builder,
+    Value,
+    broadcast,
+    call,
+    pick,
+    primitive,
+    vector_of,
+)
 from .tile import COLUMNS, VECTORS, emit_passes
 from .vectors import LINE, fma, lanes, load, prefetch, store, to_floats
 
@@ -45,7 +60,7 @@ class IntegerProduct:
     def emit_pass(self, rows: int, first: Value, width: int) -> None:
         b, corner = self.b, self.b.mul(first, I64(LANES))
         steps, words = 8 // math.gcd(self.bits, 8), self.bits // math.gcd(self.bits, 8)  # until the bits line up again
-        parts = 1 if self.bits <= BYTE_BITS else 2
+        parts, dot = (1, _dot_bytes) if self.bits <= BYTE_BITS else (2, _dot_halves)
         totals = [[cgutils.alloca_once(b, vector_of(I32)) for _ in range(width)] for _ in range(rows)]
         runs = b.mul(self.groups, I64(STEPS // steps))
         pace = b.udiv(b.mul(self.share, I64(4 * width << 8)), b.mul(runs, I64(VECTORS)))  # in 256ths of a byte a run
@@ -69,9 +84,7 @@ class IntegerProduct:
                         for record, row in zip(records, totals, strict=True):
                             terms = broadcast(b, (record + word).read(I32))
                             for total, right in zip(row, rights, strict=True):
-                                b.store(
-                                    (_dot_bytes if parts == 1 else _dot_halves)(b, right, terms, b.load(total)), total
-                                )
+                                b.store(dot(b, right, terms, b.load(total)), total)
             for r, (record, row) in enumerate(zip(records, totals, strict=True)):
                 scale = (record + SCALE).read(F32)
                 for v, total in enumerate(row):
@@ -105,9 +118,8 @@ def _dot_bytes(b: Builder, unsigned: Value, signed: Value, total: Value) -> Valu
         return call(b, "llvm.x86.avx512.vpdpbusd.512", total.type, total, unsigned, signed)
     sums, size = [], 2 * LANES  # AVX2 takes half a vector at a time
     for start in 0, size:
-        chosen = vector_of(I32, size)([*range(start, start + size)])
-        sides = (b.bitcast(side, vector_of(I8, 2 * size)) for side in (unsigned, signed))
-        pairs = call(b, "llvm.x86.avx2.pmadd.ub.sw", vector_of(I16), *(b.shuffle_vector(s, s, chosen) for s in sides))
+        sides = (pick(b, b.bitcast(s, vector_of(I8, 2 * size)), range(start, start + size)) for s in (unsigned, signed))
+        pairs = call(b, "llvm.x86.avx2.pmadd.ub.sw", vector_of(I16), *sides)
         sums.append(call(b, "llvm.x86.avx2.pmadd.wd", vector_of(I32, LANES // 2), pairs, vector_of(I16)(1)))
     return b.add(total, b.shuffle_vector(*sums, lanes(b)))
 
@@ -115,8 +127,7 @@ def _dot_bytes(b: Builder, unsigned: Value, signed: Value, total: Value) -> Valu
 def _dot_halves(b: Builder, left: Value, right: Value, total: Value) -> Value:
     """Spelled so that LLVM finds the 16-bit multiply-add that every x86 has."""
     products = b.mul(*(b.sext(b.bitcast(side, HALVES), vector_of(I32, 2 * LANES)) for side in (left, right)))
-    even, odd = (vector_of(I32)(list(range(start, 2 * LANES, 2))) for start in (0, 1))
-    return b.add(total, b.add(b.shuffle_vector(products, products, even), b.shuffle_vector(products, products, odd)))
+    return b.add(total, b.add(*(pick(b, products, range(odd, 2 * LANES, 2)) for odd in (0, 1))))
 
 
 @primitive(types.void)
@@ -126,10 +137,8 @@ def store_terms(b: Builder, record: Address, index: Value, codes: Value, bits: V
         with narrow:
             (record + b.mul(index, I64(LANES // 4))).write(b.trunc(codes, vector_of(I8)))
         with wide:
-            order = vector_of(I32)([step + term for step in range(0, LANES, 4) for term in (0, 2, 1, 3)])
-            (record + b.mul(index, I64(LANES // 2))).write(
-                b.trunc(b.shuffle_vector(codes, codes, order), vector_of(I16))
-            )
+            paired = pick(b, codes, (step + term for step in range(0, LANES, 4) for term in (0, 2, 1, 3)))
+            (record + b.mul(index, I64(LANES // 2))).write(b.trunc(paired, vector_of(I16)))
 
 
 @primitive(types.void)

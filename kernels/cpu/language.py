@@ -1,7 +1,7 @@
 """Teaches Numba vectors, pointer arithmetic, and primitives that are written as LLVM IR."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Annotated, Any, TypeAlias
 
@@ -89,6 +89,12 @@ def broadcast(b: Builder, value: Value) -> Value:
     value = b.trunc(value, I32) if value.type == I64 else value
     blank = vector_of(value.type)(None)
     return b.shuffle_vector(b.insert_element(blank, value, I32(0)), blank, vector_of(I32)(None))
+
+
+def pick(b: Builder, vector: Value, order: Iterable[int]) -> Value:
+    """A vector of the lanes that `order` names."""
+    chosen = list(order)
+    return b.shuffle_vector(vector, vector, vector_of(I32, len(chosen))(chosen))
 
 
 def inline(function: Callable[..., Any]) -> Callable[..., Any]:

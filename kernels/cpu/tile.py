@@ -12,7 +12,22 @@ from numba import types
 from numba.core import cgutils
 
 from . import target
-from .language import BF16, F32, I8, I32, I64, LANES, Address, Builder, Value, broadcast, call, primitive, vector_of
+from .language import (
+    BF16,
+    F32,
+    I8,
+    I32,
+    I64,
+    LANES,
+    Address,
+    Builder,
+    Value,
+    broadcast,
+    call,
+    pick,
+    primitive,
+    vector_of,
+)
 from .vectors import BFLOAT, LINE, as_floats, fma, lanes, load, prefetch, store
 
 ROWS, VECTORS = 6, 4
@@ -68,16 +83,15 @@ class Product:
     sums: Address
     sums_stride: Value
     left_stride: Value
-    pair: int
+    stored: Any  # the right operand's element
     walk: Walk
     resume: Value
-    stored: Any  # the right operand's element
 
     def emit(self, rows: Value, vectors: int = VECTORS) -> None:
         emit_passes(self.b, rows, self._emit_pass, vectors)
 
     def _emit_pass(self, rows: int, first: Value, width: int) -> None:
-        b, pair = self.b, self.pair
+        b, pair = self.b, terms_per_step(self.stored)
         corner = self.sums + b.mul(first, I64(LANES))
         homes = [corner + b.mul(self.sums_stride, I64(r)) + v * LANES for r in range(rows) for v in range(width)]
         totals = [cgutils.alloca_once_value(b, vector_of(F32)(None)) for _ in homes]
@@ -87,7 +101,7 @@ class Product:
         widen = _load_halved if halved else load
         with b.if_then(self.resume):
             for total, home in zip(totals, homes, strict=True):
-                b.store(_reorder(b, load(b, home), columns), total)
+                b.store(pick(b, load(b, home), columns), total)
         for left, addresses in self.walk(first, width):
             rights = [address.read(vector_of(I32)) if pair == 2 else widen(b, address) for address in addresses]
             for r in range(rows):
@@ -95,17 +109,13 @@ class Product:
                 for total, right in zip(totals[r * width :], rights, strict=False):
                     b.store((_dot_pairs if pair == 2 else fma)(b, term, right, b.load(total)), total)
         for total, home in zip(totals, homes, strict=True):
-            store(b, home, _reorder(b, b.load(total), [*map(columns.index, range(LANES))]))
+            store(b, home, pick(b, b.load(total), map(columns.index, range(LANES))))
 
 
 def _load_halved(b: Builder, source: Address) -> Value:
     kind = vector_of(I32, LANES // 2)
     words = source.read(kind)
     return as_floats(b, b.shuffle_vector(b.shl(words, kind(16)), b.and_(words, kind(-1 << 16)), lanes(b)))
-
-
-def _reorder(b: Builder, vector: Value, order: list[int]) -> Value:
-    return b.shuffle_vector(vector, vector, vector_of(I32)(order))
 
 
 def _dot_pairs(b: Builder, left: Value, right: Value, total: Value) -> Value:
@@ -139,7 +149,7 @@ def multiply_panel(
             row = panel + b.mul(b.add(b.mul(loop.index, I64(VECTORS)), first), I64(LANES * pair))
             yield left + b.mul(loop.index, I64(pair)), [row + v * LANES * pair for v in range(width)]
 
-    Product(b, sums, I64(COLUMNS), stride, pair, walk, resume, panel.element).emit(rows)
+    Product(b, sums, I64(COLUMNS), stride, panel.element, walk, resume).emit(rows)
 
 
 @primitive(types.void)
@@ -150,7 +160,6 @@ def multiply_keys(
 
     `queries` is [dim / LANES, rows, LANES], with `stride` elements to each of the first.
     """
-    pair = terms_per_step(queries.element)
 
     def walk(first: Value, width: int) -> Steps:
         pages, later = ([(table + first + v).follow() for v in range(width)] for table in (keys, ahead))
@@ -158,7 +167,7 @@ def multiply_keys(
             left, square = queries + b.mul(loop.index, stride), b.mul(loop.index, I64(SQUARE))
             yield from _walk_squares(left, [page + square for page in pages], [page + square for page in later])
 
-    Product(b, scores, I64(SPAN), I64(LANES), pair, walk, cgutils.false_bit, keys.element.dtype).emit(rows)
+    Product(b, scores, I64(SPAN), I64(LANES), keys.element.dtype, walk, cgutils.false_bit).emit(rows)
 
 
 @primitive(types.void)
@@ -166,7 +175,6 @@ def multiply_values(
     b: Builder, sums: Address, weights: Address, dim: Value, rows: Value, values: Address, pages: Value, ahead: Address
 ) -> None:
     """Adds the product with `pages` pages of values, and prefetches as many from the table `ahead`."""
-    pair = terms_per_step(weights.element)
 
     def emit_columns(start: Value, stop: Value, vectors: int) -> None:
         with cgutils.for_range_slice(b, start, stop, I64(vectors * LANES)) as (column, _):
@@ -178,9 +186,7 @@ def multiply_values(
                     squares, fetch = ([start + v * SQUARE for v in range(width)] for start in (page, later))
                     yield from _walk_squares(weights + b.mul(loop.index, I64(BLOCK)), squares, fetch)
 
-            Product(b, sums + column, dim, I64(SPAN), pair, walk, cgutils.true_bit, values.element.dtype).emit(
-                rows, vectors
-            )
+            Product(b, sums + column, dim, I64(SPAN), values.element.dtype, walk, cgutils.true_bit).emit(rows, vectors)
 
     whole = b.and_(dim, I64(-COLUMNS))
     emit_columns(I64(0), whole, VECTORS)

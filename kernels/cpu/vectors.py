@@ -26,6 +26,7 @@ from .language import (
     broadcast,
     call,
     inline,
+    pick,
     primitive,
     vector_of,
 )
@@ -156,8 +157,7 @@ def first_true(b: Builder, mask: Value) -> Value:
 
 def _fold(b: Builder, vector: Value, combine: Any) -> Value:
     for distance in 8, 4, 2, 1:
-        partners = vector_of(I32)([lane ^ distance for lane in range(LANES)])
-        vector = combine(vector, b.shuffle_vector(vector, vector, partners))
+        vector = combine(vector, pick(b, vector, (lane ^ distance for lane in range(LANES))))
     return first_lane(b, vector)
 
 

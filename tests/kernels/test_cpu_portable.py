@@ -18,7 +18,10 @@ FOLDER = Path(__file__).parent
 @pytest.mark.skipif(not target.has("avx2"), reason="needs a processor that runs AVX2")
 @pytest.mark.parametrize(
     ("name", "features", "selection"),
-    [("haswell", "+avx,+avx2,+fma,+f16c", "not fp32 or sampling"), ("nehalem", "+sse4.2", "fp32 and not sampling")],
+    [
+        ("haswell", "+avx,+avx2,+fma,+f16c", "not fp32 or sampling"),
+        ("nehalem", "+sse4.2", "fp32 and not sampling or as_defined"),
+    ],
     ids=["8 lanes", "4 lanes"],
 )
 def test_the_kernel_tests_pass_on_narrower_vectors(name, features, selection):
