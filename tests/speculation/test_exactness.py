@@ -172,10 +172,12 @@ def test_windows_and_recurrent_state(family, settings):
 
 
 def test_a_small_copy_is_packed_by_another_process_and_then_drafts(tmp_path, monkeypatch):
-    # A seed of its own, so that the copy is not in the cache.
-    folder, loads = write_tiny_llama(tmp_path, seed=random.getrandbits(32), vocab_size=512), []
+    folder, loads = write_tiny_llama(tmp_path / "model", vocab_size=512), []
     requests = [Request(str(n), families.prompt(40, n), 60, Sampling(n, seed=n), logprobs=1) for n in (0, 1)]
     wanted = plain(folder, requests)
+    # A cache with the compiled kernels, but without a copy from an earlier run.
+    (tmp_path / "kernels").symlink_to(cache_folder() / "kernels")
+    monkeypatch.setenv("SPLITSERVE_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(small_copy, "LEAST_WEIGHT_BYTES", 0)
     monkeypatch.setattr(engine, "load_draft", lambda *arguments: loads.append(arguments) or (arguments[0], None))
     with Engines(folder, split=True) as engines:
