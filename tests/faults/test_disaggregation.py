@@ -53,10 +53,11 @@ def request(seed, length=100, **fields):
     return SAMPLED | {"prompt": random_prompt(seed, length)} | fields
 
 
-def growth(cluster, name):
-    """Returns a function that says how far a counter of the decode worker has moved since now."""
-    before = cluster.describe(cluster.decode)[name]
-    return lambda: cluster.describe(cluster.decode)[name] - before
+def growth(cluster, name, worker=None):
+    """Returns a function that says how far a worker's counter, by default decode's, has moved since now."""
+    worker = worker or cluster.decode
+    before = cluster.describe(worker)[name]
+    return lambda: cluster.describe(worker)[name] - before
 
 
 def ask_split(cluster, body):
@@ -97,9 +98,10 @@ def test_no_block_leaks_when_200_clients_leave_at_random_moments(cluster, thread
 @pytest.mark.parametrize("length", [16, 1000], ids=["into generated blocks", "into fetched blocks"])
 def test_late_data_lands_in_no_reused_block(cluster, alone, threads, length):
     received, passed = growth(cluster, "kv_bytes_received"), cluster.link.passed
+    sent = growth(cluster, "kv_bytes_sent", cluster.prefill)
     cluster.link.hold(after=500 * TOKEN_BYTES)
     with open_request(cluster, request(f"abandoned {length}", 2000)):
-        wait_for(lambda: cluster.link.held and received() and not cluster.describe(cluster.prefill)["running"])
+        wait_for(lambda: cluster.link.held and received() and sent() >= 1984 * TOKEN_BYTES)
     cluster.wait_clean()
     early, body = received(), request(f"successor {length}", length, max_tokens=1000, stream=True)
     successor = threads.submit(ask, cluster, body, answer := Answer())
