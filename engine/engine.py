@@ -18,6 +18,7 @@ from .cache.pages import Pages
 from .fetching import start_fetches
 from .generation import Generation
 from .loading.load import Loaded
+from .protocol.keys import BLOCK_SIZE
 from .protocol.messages import Output, Role, Status, Submit, WorkerInfo
 from .runner import Runner
 from .sampling.grammar import Grammars
@@ -103,6 +104,8 @@ class Engine:
         if generation := self._generations.pop(ticket, None):
             generation.ended = True
             self.receiver.cancel(generation)
+            if self._times is not None and generation.reply.length >= BLOCK_SIZE:
+                self.scheduler.cache.note_reply(generation, len(generation.reply.request.prompt))
             self.scheduler.remove(generation)
             self.speculator.forget(generation)
 

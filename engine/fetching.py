@@ -25,14 +25,19 @@ def start_fetches(scheduler: Scheduler, receiver: Receiver, times: StepTimes | N
 def _is_quicker_here(sequence: Sequence, scheduler: Scheduler, receiver: Receiver, times: StepTimes) -> bool:
     missing, tail = sequence.reusable - sequence.computed, len(sequence.tokens) - sequence.reusable
     # Step times say nothing of what images cost.
-    if missing > scheduler.max_tokens or any(image.starts[-1] >= sequence.computed for image in sequence.images):
+    if any(image.starts[-1] >= sequence.computed for image in sequence.images):
+        return False
+    reply = scheduler.cache.reply_tokens(sequence)
+    if missing > max(scheduler.max_tokens, reply):
         return False
     here = sum(len(s.tokens) - s.computed for s in scheduler.running if s.source is None)
     there = sum(s.reusable - s.computed for s in scheduler.running if receiver.is_fetching(s))
+    if reply:  # the source would have to compute it again first
+        there += reply + missing
     # A fetch takes at least a step there before the step here, so one step that is twice as long beats it.
     spare = times.spare(here + tail)
     # So do several such steps, of which half is the streams', if the sources are twice as far behind.
-    return missing <= spare or (spare > 0 and 2 * (here + missing) <= there)
+    return missing <= min(spare, scheduler.max_tokens) or (spare > 0 and 2 * (here + missing) <= there)
 
 
 def courtesy(running: list[Sequence]) -> float:

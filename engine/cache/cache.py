@@ -2,12 +2,12 @@
 
 import itertools
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from ..protocol.keys import BLOCK_SIZE
 from ..sequence import Sequence
-from .groups import Group, Recurrent
+from .groups import Attention, Group, Recurrent
 from .offload import Offload
 from .pool import BlockPool
 from .tables import Table, new_table
@@ -102,6 +102,15 @@ class Cache:
             lacking.append(slots)
         return lacking
 
+    def note_reply(self, sequence: Sequence, start: int) -> None:
+        """Notes that the sequence's tokens from `start` on were sampled here."""
+        self.pool.replies.update(self._latest_blocks(sequence, start))
+
+    def reply_tokens(self, sequence: Sequence) -> int:
+        """How many of the sequence's last cached tokens are an earlier reply's."""
+        blocks = itertools.takewhile(self.pool.replies.__contains__, self._latest_blocks(sequence, 0))
+        return BLOCK_SIZE * sum(1 for _ in blocks)
+
     def stop(self, sequence: Sequence, end: int) -> int:
         """Shortens a chunk, so that a state is not carried past a place where a snapshot is wanted."""
         return min([end, *(mark for mark in sequence.landmarks if mark > sequence.computed)]) if self.stateful else end
@@ -130,6 +139,14 @@ class Cache:
         for table in sequence.tables:
             table.clear()
         sequence.computed, sequence.received, sequence.claimed, sequence.awaited = 0, [], False, None
+
+    def _latest_blocks(self, sequence: Sequence, start: int) -> Iterator[int]:
+        """One attention group's published blocks, from the last back to `start` or to one that has gone."""
+        for table in [table for table in sequence.tables if isinstance(table.group.kind, Attention)][:1]:
+            for slot in reversed(range(start // BLOCK_SIZE, sequence.computed // BLOCK_SIZE)):
+                if (block := self.pool.holders.get(table.key(slot))) is None:
+                    return
+                yield block
 
     def _withdraw(self, sequence: Sequence, start: int, end: int) -> None:
         """Ends the sequence's claim on the blocks between two positions, so that their followers move."""

@@ -11,6 +11,7 @@ class BlockPool:
         self.size, self.retains = size, retains
         self.references = [0] * size
         self.keys: list[bytes | None] = [None] * size
+        self.replies: set[int] = set()  # blocks whose tokens were sampled here, so that no other worker has them
         self.holders: dict[bytes, int] = {}
         self.empty = list(reversed(range(size)))  # a stack, so that memory already touched is used first
         self.cached: OrderedDict[int, bytes] = OrderedDict()  # least recently used first
@@ -35,6 +36,7 @@ class BlockPool:
             if self._on_evict:
                 self._on_evict(key, block)
         self.references[block] = 1
+        self.replies.discard(block)
         return block
 
     def acquire(self, key: bytes) -> int | None:

@@ -183,3 +183,26 @@ def test_auto_computes_a_short_gap_itself(tiny_model, mode, blocks_moved):
         assert receiver.bytes_received == 30 * block
         engines.run(ask(text(32, seed=1), 1))
         assert receiver.bytes_received == (30 + blocks_moved) * block
+
+
+@pytest.mark.parametrize(("question", "fetches"), [(100, False), (280, True)])
+def test_auto_answers_a_short_turn_without_having_the_reply_recomputed(tiny_model, monkeypatch, question, fetches):
+    monkeypatch.setattr(StepTimes, "spare", lambda self, tokens: 16)
+    with Engines(tiny_model, split=True, disaggregate="auto") as engines:
+        (first,) = engines.run(ask(text(60), 160))
+        before, turn = engines.prefill.tokens_computed, ask(text(60) + first.tokens + text(question, seed=1))
+        results = engines.run(turn)
+        assert before == 48 and (engines.prefill.tokens_computed > before) == fetches
+    with Engines(tiny_model) as engines:
+        assert results == engines.run(turn)
+
+
+def test_auto_does_not_take_a_prompt_that_it_computed_for_a_reply(tiny_model, monkeypatch):
+    """Or a system prompt that was computed here once would keep all of its users from the prefill workers."""
+    monkeypatch.setattr(StepTimes, "spare", lambda self, tokens: 16)
+    with Engines(tiny_model, split=True, disaggregate="auto") as engines:
+        source, engines.source = engines.source, None
+        engines.run(ask(text(300), 40))
+        engines.source = source
+        engines.run(ask(text(300) + text(100, seed=1)))
+        assert engines.prefill.tokens_computed == 384
