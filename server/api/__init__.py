@@ -67,7 +67,10 @@ def install(
 
 
 async def _show_error(request: Request, error: Exception) -> Response:
-    if isinstance(error, HTTPException):
+    if isinstance(error, HTTPException) and error.status_code == 404:
+        hint = "The base URL ends in /v1 for OpenAI's clients, and does not for Anthropic's."
+        error = ApiError(404, f"Nothing is at {request.scope['path'][:200]}. {hint}")
+    elif isinstance(error, HTTPException):
         error = ApiError(error.status_code, error.detail, headers=error.headers)
     elif isinstance(error, ClientDisconnect):
         error = ApiError(CLIENT_LEFT, "The client left before it had sent its request")

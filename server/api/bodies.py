@@ -32,9 +32,11 @@ NEUTRAL: dict[str, Any] = {
     "verbosity": "medium",
 }
 LONGEST_NEUTRAL = 256
+NULL = Raw(b"null")
 # Only these fields hold a prompt. The largest of the others are schemas and the list of tools.
 PROMPT_FIELDS = {"messages", "prompt", "input", "instructions", "system", "tokens"}
 MAX_FIELD_BYTES = 512 << 10
+OPTION_GROUPS = {"reasoning", "text", "thinking", "output_config", "structured_outputs", "tool_choice"}
 
 
 class Body(Options, frozen=True, kw_only=True):
@@ -97,6 +99,8 @@ def content_of(content: str | Sequence[Part] | None, param: str) -> tuple[str, t
     pieces, images, separator = [], [], ""
     for part in content:
         if part.type in Part.TEXT_TYPES:
+            if part.text is None and part.refusal is None:
+                raise invalid("A content part needs `text`, or a `type` other than text", param)
             pieces += [separator, part.text or part.refusal or ""]
             separator = "\n"
         elif part.type in Part.IMAGE_TYPES:
@@ -120,13 +124,11 @@ def decode(body: bytes, kind: type[S]) -> S:
     known = _field_names(kind)
     try:
         fields = {}
-        for name, value in msgspec.json.decode(body, type=dict[str, Raw]).items():
-            if value == Raw(b"null"):
-                continue
+        for name, value in _present(body).items():
             if name in known:
                 if len(value) > MAX_FIELD_BYTES and name not in PROMPT_FIELDS:
                     raise invalid(f"`{name}` takes {len(value)} bytes, and the limit is {MAX_FIELD_BYTES}", name)
-                fields[name] = value
+                fields[name] = _present(value) if name in OPTION_GROUPS and bytes(value).startswith(b"{") else value
             elif name not in BOOKKEEPING and not _is_neutral(name, value):
                 message = f"The field `{name}` is not supported{suggestion(name, known)}"
                 raise ApiError(400, message, "unsupported_parameter", name)
@@ -136,6 +138,10 @@ def decode(body: bytes, kind: type[S]) -> S:
         raise invalid(str(error).replace("`$.", "`"), place and (place[1] or place[2])) from None
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise ApiError(400, f"The body is not valid JSON: {error}", "invalid_json") from None
+
+
+def _present(fields: bytes | Raw) -> dict[str, Raw]:
+    return {name: value for name, value in msgspec.json.decode(fields, type=dict[str, Raw]).items() if value != NULL}
 
 
 def _is_neutral(name: str, value: Raw) -> bool:

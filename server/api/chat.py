@@ -1,6 +1,6 @@
 """/v1/chat/completions"""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 from msgspec.structs import replace
@@ -52,10 +52,14 @@ class ChatMessage(Struct, frozen=True, gc=False):
     tool_call_id: str | None = None
     audio: Json | None = None
     function_call: Json | None = None
+    text: Any = None  # this and `parts` are where other APIs keep the content
+    parts: Any = None
 
     def message(self) -> Message:
         if self.audio or self.function_call:
             raise unsupported("A message with `audio` or `function_call`", "messages")
+        if self.content is None and not self.tool_calls and (self.text or self.parts):
+            raise invalid("A message's text goes in `content`", "messages")
         calls, (text, images) = self.tool_calls or [], content_of(self.content, "messages")
         return Message(
             role="system" if self.role == "developer" else self.role,
@@ -73,8 +77,11 @@ class Function(Struct, frozen=True):
     description: str | None = None
     parameters: Json | None = None
     strict: bool | None = None
+    input_schema: Json | None = None
 
     def tool(self) -> Tool:
+        if self.input_schema and not self.parameters:
+            raise invalid("A function's schema goes in `parameters`, not `input_schema`", "tools")
         return Tool(self.name, self.description, self.parameters, bool(self.strict))
 
 
@@ -82,7 +89,7 @@ class ChatTool(Struct, frozen=True):
     """Also the shape of a `tool_choice` that names one."""
 
     function: Function
-    type: Literal["function"] = "function"
+    type: Literal["function"] | None = None
 
 
 class ChatBody(ChoicesBody, frozen=True, kw_only=True):

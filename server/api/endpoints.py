@@ -84,4 +84,5 @@ class Endpoints:
 
     def _check_name(self, model: str) -> None:
         if model != self._name:
-            raise ApiError(404, f"This server has the model `{self._name}`, not `{model}`", "model_not_found", "model")
+            message = f"This server has the model `{self._name}`, not `{model}`; --served-model-name renames it"
+            raise ApiError(404, message, "model_not_found", "model")

@@ -37,17 +37,20 @@ DELTAS = {
 
 
 class InputBlock(Part, frozen=True, gc=True):
-    thinking: str = ""
-    id: str = ""
-    name: str = ""
+    thinking: str | None = None
+    id: str | None = None
+    name: str | None = None
     input: Json | None = None
-    tool_use_id: str = ""
+    tool_use_id: str | None = None
     content: Content = None
     is_error: bool | None = None
 
     def result(self) -> Message:
         text, images = content_of(self.content, "messages")
         return Message("tool", f"Error: {text}" if self.is_error else text, call_id=self.tool_use_id, images=images)
+
+    def call(self) -> Call:
+        return Call(self.id or "", self.name or "", self.input or {})
 
 
 class Turn(Struct, frozen=True, gc=False):
@@ -67,8 +70,8 @@ class Turn(Struct, frozen=True, gc=False):
             self.role,
             text,
             images=images,
-            reasoning="\n".join(block.thinking for block in blocks if block.type == "thinking") or None,
-            calls=tuple(Call(block.id, block.name, block.input or {}) for block in blocks if block.type == "tool_use"),
+            reasoning="\n".join(block.thinking or "" for block in blocks if block.type == "thinking") or None,
+            calls=tuple(block.call() for block in blocks if block.type == "tool_use"),
         )
         return results if results and len(results) == len(blocks) else [*results, rest]
 
@@ -79,6 +82,12 @@ class CustomTool(Struct, frozen=True):
     description: str | None = None
     input_schema: Json | None = None
     strict: bool | None = None
+    parameters: Json | None = None
+
+    def tool(self) -> Tool:
+        if self.parameters and not self.input_schema:
+            raise invalid("A tool's schema goes in `input_schema`, not `parameters`", "tools")
+        return Tool(self.name, self.description, self.input_schema, bool(self.strict))
 
 
 class ToolChoice(Struct, frozen=True):
@@ -127,7 +136,7 @@ class MessagesBody(Body, frozen=True, kw_only=True):
         return Task([chat], options, constraint=output_format and output_format.constraint())
 
     def _toolbox(self) -> Toolbox:
-        tools = [Tool(tool.name, tool.description, tool.input_schema, bool(tool.strict)) for tool in self.tools]
+        tools = [tool.tool() for tool in self.tools]
         choice = self.tool_choice
         if choice.type == "tool":
             return Toolbox(tools, "required", only=choice.name)

@@ -25,26 +25,30 @@ DELTA_EVENTS = {
 class Item(Struct, frozen=True, gc=False):
     """One struct for every type, because a message may leave `type` out."""
 
-    type: Literal["message", "reasoning", "function_call", "function_call_output"] = "message"
+    type: Literal["message", "reasoning", "function_call", "function_call_output"] | None = None
     role: Literal["system", "developer", "user", "assistant"] | None = None
     content: Content = None
     summary: Content = None
-    call_id: str = ""
+    call_id: str | None = None
     name: str | None = None
-    arguments: str = ""
+    arguments: str | None = None
     output: Content = None
+    tool_calls: Any = None
 
     def message(self) -> Message:
         match self.type:
             case "reasoning":
                 return Message("assistant", "", reasoning=text_of(self.content or self.summary, "input"))
             case "function_call":
-                return Message("assistant", "", calls=(Call(self.call_id, self.name or "", self.arguments),))
+                call = Call(self.call_id or "", self.name or "", self.arguments or "")
+                return Message("assistant", "", calls=(call,))
             case "function_call_output":
                 text, images = content_of(self.output, "input")
                 return Message("tool", text, call_id=self.call_id, images=images)
         if self.role is None:
             raise invalid("A message needs a role", "input")
+        if self.tool_calls:
+            raise invalid("Give each of a message's `tool_calls` as an item of type `function_call`", "input")
         text, images = content_of(self.content, "input")
         return Message("system" if self.role == "developer" else self.role, text, images=images)
 
@@ -58,7 +62,7 @@ class Reasoning(Struct, frozen=True, forbid_unknown_fields=True):
     summary: str | None = None  # the reply holds the thought itself, which leaves nothing to summarise
 
 
-class TextOptions(Struct, frozen=True):
+class TextOptions(Struct, frozen=True, forbid_unknown_fields=True):
     format: ResponseFormat | None = None
     verbosity: Literal["medium"] | None = None
 

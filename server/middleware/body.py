@@ -59,7 +59,9 @@ class BodyLimits:
 
     def _check_size(self, size: int) -> None:
         if size > (limit := self._settings.max_body_size):
-            raise ApiError(413, f"The body is larger than the limit of {limit} bytes.", "body_too_large")
+            raise ApiError(
+                413, f"The body is larger than the limit of {limit} bytes (--max-body-size).", "body_too_large"
+            )
 
 
 def check_shape(body: bytes | bytearray) -> None:

@@ -49,6 +49,8 @@ def run(sources: Sources) -> None:
             tally = _resume(output, lines(), source)
             if earlier := tally.done:
                 print(f"{target} has {earlier:,} of {total:,} results already", file=sys.stderr)
+            if tally.failed:
+                print(f"{tally.failed:,} of them are errors, which stay unless you delete the file", file=sys.stderr)
             if earlier < total:
                 uvloop.run(_answer_all(sources, islice(lines(), earlier, None), total, output, tally))
     except OSError as error:

@@ -47,21 +47,23 @@ class LLM:
             raise
 
     @overload
-    def generate(self, prompts: Prompt, /, **fields: Any) -> Completion: ...  # pyright: ignore[reportOverlappingOverload]
+    def generate(self, prompts: Prompt, **fields: Any) -> Completion: ...  # pyright: ignore[reportOverlappingOverload]
     @overload
-    def generate(self, prompts: Sequence[Prompt], /, **fields: Any) -> list[Completion]: ...
-    def generate(self, prompts: Prompt | Sequence[Prompt], /, **fields: Any) -> Completion | list[Completion]:
+    def generate(self, prompts: Sequence[Prompt], **fields: Any) -> list[Completion]: ...
+    def generate(self, prompts: Prompt | Sequence[Prompt], **fields: Any) -> Completion | list[Completion]:
         """Continues a text or token ids, or each of a list of them. `fields` are those of /v1/completions."""
+        if isinstance(prompts, Mapping):
+            raise TypeError("generate takes a text, token ids, or a list of either, and not a mapping")
         one = isinstance(prompts, str) or isinstance(next(iter(prompts), None), Integral)
         results = self._ask("/v1/completions", "prompt", [prompts] if one else prompts, fields, Completion)
         return results[0] if one else results
 
     @overload
-    def chat(self, messages: Conversation, /, **fields: Any) -> ChatCompletion: ...
+    def chat(self, messages: Conversation, **fields: Any) -> ChatCompletion: ...
     @overload
-    def chat(self, messages: Sequence[Conversation], /, **fields: Any) -> list[ChatCompletion]: ...
+    def chat(self, messages: Sequence[Conversation], **fields: Any) -> list[ChatCompletion]: ...
     def chat(
-        self, messages: Conversation | Sequence[Conversation], /, **fields: Any
+        self, messages: Conversation | Sequence[Conversation], **fields: Any
     ) -> ChatCompletion | list[ChatCompletion]:
         """Answers a list of messages, or each of a list of such lists. `fields` are those of /v1/chat/completions."""
         one = isinstance(next(iter(messages), []), str | Mapping | Message)

@@ -1,6 +1,8 @@
 """Builds the llguidance grammar that makes an answer match a constraint, or be well-formed tool calls."""
 
 import json
+import re
+from dataclasses import replace
 
 import msgspec
 from llguidance import regex_to_lark
@@ -14,6 +16,7 @@ from .tools import ARGUMENTS_MARKER, CallFormat
 from .vocabulary import Vocabulary
 
 MAX_CONSTRAINED_CALLS = 32
+OUR_LINES = re.compile(r"at \d+\(\d+\): |\n *\d+ \| .*", re.DOTALL)
 
 
 class Grammars:
@@ -29,12 +32,13 @@ class Grammars:
         if not promised and (self._format.trained or not tools):
             return None
         parts = self._parts(constraint, tools, toolbox)
-        grammar = json.dumps({"grammars": [{"name": name, "lark_grammar": lark} for name, lark in parts.items()]})
-        if not (problem := self._check.problem(grammar, scope)):
+        if not (problem := self._check.problem(grammar := _joined(parts), scope)):
             return grammar
-        if not promised:
-            return None
+        if not promised:  # calls still name a tool and parse
+            return _joined(self._parts(None, [replace(tool, parameters={"type": "object"}) for tool in tools], toolbox))
         what, param = ("output format", "response_format") if "answer" in parts else ("tools' schemas", "tools")
+        if constraint is None or constraint.grammar is None:  # the client did not write the lines that are quoted
+            problem = OUR_LINES.sub("", problem).strip()
         raise invalid(f"Cannot enforce the {what}: {problem}", param)
 
     def _parts(self, constraint: Constraint | None, tools: list[Tool], toolbox: Toolbox) -> dict[str, str]:
@@ -63,7 +67,7 @@ class Grammars:
         return "\n".join(rules)
 
     def _call(self, tool: Tool) -> str:
-        arguments = _json_rule(_arguments_schema(tool))
+        arguments = _json_rule(_arguments_schema(tool), lenient=not tool.strict)
         if self._format.body == "named":
             return f"{json.dumps(tool.name)} {self._marker(ARGUMENTS_MARKER)} {arguments}"
         head = f'{{"name": "{tool.name}", "{self._format.arguments_key}": '
@@ -86,6 +90,10 @@ class Grammars:
         return token is not None and self._vocabulary.for_grammars.is_special_token(token)
 
 
+def _joined(parts: dict[str, str]) -> str:
+    return json.dumps({"grammars": [{"name": name, "lark_grammar": lark} for name, lark in parts.items()]})
+
+
 def _lark(constraint: Constraint) -> str:
     if sum(field not in (None, False) for field in msgspec.structs.astuple(constraint)) != 1:
         raise invalid("Give exactly one of json, json_object, regex, choice and grammar", "structured_outputs")
@@ -97,7 +105,7 @@ def _lark(constraint: Constraint) -> str:
     except Exception as error:  # llguidance's GBNF reader raises nothing narrower
         raise invalid(f"Cannot read the output format: {error}", "structured_outputs") from None
     if constraint.regex is not None:
-        return f"start: /{regex_to_lark(constraint.regex)}/"
+        return f"start: /{regex_to_lark(constraint.regex, use_ascii='d')}/"
     if constraint.choice is not None:
         return "start: CHOICE\nCHOICE: " + " | ".join(
             json.dumps(text, ensure_ascii=False) for text in constraint.choice
@@ -105,8 +113,8 @@ def _lark(constraint: Constraint) -> str:
     return "start: " + _json_rule({"type": "object"} if constraint.json is None else constraint.json)
 
 
-def _json_rule(schema: Json) -> str:
-    return "%json " + json.dumps(narrowed(schema))
+def _json_rule(schema: Json, lenient: bool = False) -> str:
+    return "%json " + json.dumps(narrowed(schema, lenient))
 
 
 def _arguments_schema(tool: Tool) -> Json:

@@ -4,6 +4,7 @@ import json
 import re
 from dataclasses import replace
 from datetime import datetime
+from itertools import groupby
 from typing import Any, NoReturn
 
 import jinja2
@@ -16,7 +17,7 @@ from ...configs.checkpoint import Checkpoint
 from ...configs.errors import StartupError
 from ..errors import invalid, unsupported
 from . import tools
-from .task import IMAGE_MARK, Chat, Json, Message
+from .task import IMAGE_MARK, Chat, Json, Message, Tool
 from .vocabulary import Escaper, Vocabulary
 
 # Marks the end of a message to continue. Its trailing space shows whether the template trims messages.
@@ -49,7 +50,7 @@ class ChatTemplate:
         if reserved := self._reserved & chat.template_kwargs.keys():
             raise unsupported(f"Setting `{min(reserved)}` in chat_template_kwargs", "chat_template_kwargs")
         try:
-            text = self._template.render(self._variables(chat))
+            text = self._rendered(self._template, chat)
         except Exception as error:  # a template is a program, and fails as it likes on input that it did not expect
             raise invalid(f"The model's chat template refused the conversation: {error}", "messages") from None
         if chat.ending != "continue":
@@ -59,10 +60,16 @@ class ChatTemplate:
             raise invalid("The model's chat template drops the message to continue", "continue_final_message")
         return before if after.startswith(" ") else before.rstrip()
 
-    def _variables(self, chat: Chat) -> Json:
+    def _rendered(self, template: jinja2.Template, chat: Chat) -> str:
         messages, offered = chat.messages, chat.toolbox.offered
         if self._native_format is None:
             messages, offered = tools.spell_out(messages, offered), []
+        try:
+            return template.render(self._variables(chat, messages, offered))
+        except jinja2.TemplateError:  # some insist that roles alternate, which no API asks of its clients
+            return template.render(self._variables(chat, _alternating(messages), offered))
+
+    def _variables(self, chat: Chat, messages: list[Message], offered: list[Tool]) -> Json:
         if chat.ending == "continue":
             messages = [*messages[:-1], replace(messages[-1], content=messages[-1].content + END_OF_TEXT)]
         thinking = {"enable_thinking": thinks(chat), "reasoning_effort": chat.effort}
@@ -96,6 +103,17 @@ class ChatTemplate:
         escape = self._escape_reply if message.role == "assistant" else self._escape
         content = _parts(escape(message.content)) if self._takes_parts else escape(message.content)
         return {"role": message.role, "content": content, **self._escape(_present(details))}
+
+
+def _alternating(messages: list[Message]) -> list[Message]:
+    """Joins neighbours of one role, unless they hold more than text and images."""
+
+    def kind(numbered: tuple[int, Message]) -> object:
+        index, message = numbered
+        return index if message.role == "tool" or message.calls or message.reasoning else (message.role, message.name)
+
+    runs = ([message for _, message in run] for _, run in groupby(enumerate(messages), kind))
+    return [replace(run[0], content="\n\n".join(message.content for message in run)) for run in runs]
 
 
 def _parts(content: str) -> list[Json]:

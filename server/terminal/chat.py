@@ -1,6 +1,8 @@
 """The `splitserve chat` command."""
 
+import os
 import signal
+import stat
 import sys
 from argparse import Namespace
 from collections.abc import Generator
@@ -21,7 +23,7 @@ SAMPLING = ("max_tokens", "temperature", "seed")
 def main(arguments: list[str]) -> int:
     parser = remote_parser("chat", "[MESSAGE] [flags]")
     flag = parser.add_argument_group("Chat").add_argument
-    flag("message", nargs="?", metavar="MESSAGE", help="Ask this and exit; it may also come from a pipe")
+    flag("message", nargs="?", metavar="MESSAGE", help="Ask this, after any piped text, and exit")
     flag("--system", metavar="TEXT", help="A system prompt")
     flag("--max-tokens", type=int, metavar="N", help="Most tokens in a reply")
     flag("--temperature", type=float, default=0.2, metavar="X", help="0 always takes the likeliest token [%(default)s]")
@@ -32,12 +34,18 @@ def main(arguments: list[str]) -> int:
         if options.message is None and sys.stdin.isatty():
             chat.converse()
         else:
-            chat.ask(sys.stdin.buffer.read().decode("utf-8-sig") if options.message is None else options.message)
+            chat.ask(_question(options.message))
     except UnicodeError as error:
         raise StartupError(f"the text is in the wrong encoding: {error}") from None
     except BrokenPipeError:  # the reader has left, as `head` does
         exit_now(128 + signal.SIGPIPE)
     return 0
+
+
+def _question(message: str | None) -> str:
+    """What was piped in, then the message."""
+    piped = message is None or stat.S_IFMT(os.fstat(0).st_mode) in (stat.S_IFIFO, stat.S_IFREG)
+    return "\n\n".join(filter(None, [piped and sys.stdin.buffer.read().decode("utf-8-sig"), message]))
 
 
 class Chat:

@@ -7,6 +7,7 @@ import socket
 import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
+from openai.types.shared import Reasoning
 
 from splitserve.engine.protocol import messages as wire
 from splitserve.engine.protocol.request import MAX_LOGPROBS, Sampling
@@ -158,6 +159,13 @@ REFUSED = [
     (RESPONSES, {"input": [user([{"type": "input_image"}])]}, "input_image"),
     (MESSAGES, {"messages": [user([{"type": "image", "source": {}}])]}, "image"),
     (MESSAGES, {"tools": [{"type": "bash_20250124", "name": "bash"}]}, "bash_20250124"),
+    # What another API would have understood.
+    (CHAT, {"messages": [user([{"image_url": IMAGE["image_url"]}])]}, "needs `text`"),
+    (CHAT, {"messages": [{"role": "user", "text": "Hi"}]}, "goes in `content`"),
+    (CHAT, {"tools": [function("f", input_schema={"type": "object"})]}, "goes in `parameters`"),
+    (MESSAGES, {"tools": [NOTE["function"]]}, "goes in `input_schema`"),
+    (RESPONSES, {"input": [{"role": "assistant", "tool_calls": [NOTE]}]}, "function_call"),
+    (RESPONSES, {"text": {"type": "json_object"}}, "unknown field `type`"),
     # Ten times each stated limit.
     (CHAT, {"messages": [user("a")] * 10 * task.MAX_MESSAGES}, str(task.MAX_MESSAGES)),
     (CHAT, {"messages": [user([{"text": "a"}] * 10 * task.MAX_PARTS)]}, str(task.MAX_PARTS)),
@@ -269,6 +277,21 @@ def test_each_endpoint_gives_the_same_answer(scripted, path):
     assert (answer.text, answer.cut, answer.completion_tokens) == ("안녕 😀", False, len(tokens))
 
 
+@pytest.mark.parametrize(
+    ("path", "fields"),
+    [
+        (RESPONSES, {"reasoning": Reasoning(effort="low").model_dump()}),
+        (RESPONSES, {"input": [user("Hi") | {"type": None, "call_id": None, "arguments": None}]}),
+        (MESSAGES, {"tool_choice": {"type": "auto", "name": None}}),
+        (MESSAGES, {"messages": [user([{"type": "text", "text": "Hi", "id": None, "name": None}])]}),
+        (CHAT, {"tools": [NOTE | {"type": None}]}),
+    ],
+)
+def test_a_nested_null_counts_as_absent(scripted, path, fields):
+    response = scripted.http.post(path, json=body_for(path, "Hi", max_tokens=2) | fields)
+    assert response.status_code == 200, response.text
+
+
 def test_models_and_unknown_routes(scripted):
     assert [model.id for model in scripted.openai.models.list()] == ["org/thinker"]
     assert scripted.openai.models.retrieve("org/thinker").max_model_len == 2048
@@ -278,7 +301,7 @@ def test_models_and_unknown_routes(scripted):
         scripted.http.post(CHAT, json=body_for(CHAT, "", model="other")),
     ):
         assert (response.status_code, response.json()["error"]["code"]) == (404, "model_not_found")
-    assert scripted.http.get("/v1/nothing").json()["error"]["code"] is None
+    assert "base URL" in scripted.http.post("/chat/completions").json()["error"]["message"]
     assert scripted.http.get(MESSAGES).json()["type"] == "error"
 
 

@@ -172,6 +172,14 @@ def test_a_template_is_sandboxed_and_may_refuse(offline, tmp_path):
         Offline(write_tokenizer(tmp_path, "{% for %}"))
 
 
+def test_neighbours_of_one_role_are_joined_for_a_template_that_wants_turns(tmp_path):
+    source = """{% for m in messages %}{% if not loop.first and m.role == loop.previtem.role %}
+{{ raise_exception('roles must alternate') }}{% endif %}[{{ m.role }}]{{ m.content }}{% endfor %}"""
+    model, systems = Offline(write_tokenizer(tmp_path, source)), [{"role": "system", "content": text} for text in "ab"]
+    prompt = model.decode(model.request(messages=[*systems, user("c"), {"role": "tool", "content": "d"}]).prompt)
+    assert prompt.startswith("[system]a\n\nb[user]c\n\n<tool_response>\nd")
+
+
 def test_a_template_file_wins_and_may_mark_generations(tmp_path):
     source = "{% for m in messages %}{% generation %}{{ m.content }}{% endgeneration %}{% break %}{% endfor %}"
     (write_tokenizer(tmp_path, "unused") / "chat_template.jinja").write_text(source + "{{ strftime_now('%Y') }}")

@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from llguidance import LLMatcher
 
+from splitserve.server.errors import ApiError
 from support.api import FORECAST, NOTE, Forecast, function, user
 from support.chat_models import TEMPLATES
 
@@ -147,8 +148,22 @@ def test_a_strict_tool_is_optional_but_its_arguments_are_not(offline, name):
 def test_an_untrained_model_is_held_to_the_schemas_that_can_be_enforced(offline):
     model, loose = offline("smol"), function("f", {"properties": {"a": {"type": "nonsense"}}})
     assert not allows(model, model.job(**ASK), model.encode('Sure. <tool_call>\n{"name": "other"}'))
-    assert model.request(**ASK | {"tools": [loose]}).grammar is None
+    job, call = model.job(**ASK | {"tools": [loose]}), '<tool_call>\n{"name": "f", "arguments": %s}\n</tool_call>'
+    assert allows(model, job, model.encode(call % '{"a": 1}'))
+    assert not allows(model, job, model.encode(call % '{"a": ...}'))
     assert offline("hermes").request(**ASK).grammar is None
+
+
+@pytest.mark.parametrize("keyword", [{"format": "uuid4"}, {"pattern": "^(?!a)"}, {"not": {"const": "a"}}])
+def test_only_a_strict_tool_is_refused_for_a_keyword_that_cannot_be_enforced(offline, keyword):
+    model, schema = offline("smol"), {"properties": {"a": {"type": "string"} | keyword}}
+    call = '<tool_call>\n{"name": "f", "arguments": {"a": %s}}\n</tool_call>'
+    for choice in ("auto", "required"):
+        job = model.job(**ASK | {"tools": [function("f", schema)]}, tool_choice=choice)
+        assert allows(model, job, model.encode(call % '"b"')) and not allows(model, job, model.encode(call % 1))
+    with pytest.raises(ApiError, match="Cannot enforce") as refusal:
+        model.job(**ASK | {"tools": [function("f", schema, strict=True)]})
+    assert "%json" not in refusal.value.message
 
 
 def test_tools_and_an_output_format_allow_either(offline):
@@ -164,6 +179,9 @@ def test_tools_and_an_output_format_allow_either(offline):
     [
         ({"json_object": True}, '{"a": [1,2]}', '{"a":  1}'),
         ({"json": {"type": "array", "x-guidance": {"whitespace_flexible": True}}}, "[1, 2]", "[\n\n1]"),
+        ({"json": {"type": "string", "format": "path"}}, '"/a"', "1"),
+        ({"json": {"type": "object", "propertyNames": {"type": "string"}}}, '{"a": 1}', "[]"),
+        ({"regex": r"\d"}, "7", "\u0667"),
         ({"json": '{"type": "integer"}'}, "12", "1.5"),
         ({"json": {"items": {"properties": {"a": {}}}}}, '[{"a": 1}]', '[{"a": 1, "b": 2}]'),
         ({"json": {"properties": {"a": {}}, "additionalProperties": True}}, '{"a": 1, "b": 2}', '{"a": 1,}'),

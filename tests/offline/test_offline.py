@@ -146,7 +146,9 @@ def test_one_prompt_or_many_in_any_form(llm):
     assert one.usage.completion_tokens == SETTINGS["max_completion_tokens"]
     assert llm.generate(ids, temperature=0).text == llm.generate(np.array(ids), temperature=0).text == one.text
     assert [result.text for result in llm.generate([ids, "Hello there"], temperature=0)] == [one.text] * 2
-    assert llm.generate([]) == llm.chat([]) == []
+    assert llm.generate(prompts=[]) == llm.chat(messages=[]) == []
+    with pytest.raises(TypeError, match="not a mapping"):
+        llm.generate({"prompt": "Hello there"})
 
 
 def test_a_tool_call_goes_back_as_it_came(llm):

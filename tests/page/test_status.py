@@ -163,11 +163,11 @@ def test_a_failure_is_one_clear_line(arguments, key, expected, cluster, capsys, 
 
 
 def test_a_pipe_finds_the_server_by_its_variables_and_loads_no_heavy_library(cluster):
-    command = [sys.executable, "-X", "importtime", *SPLITSERVE[1:], "chat"]
+    command = [sys.executable, "-X", "importtime", *SPLITSERVE[1:], "chat", "Where?"]
     environment = cluster.environment | {"SPLITSERVE_API_KEY": "bob,alice"}
     done = subprocess.run(command, input="\ufeffCafé?".encode(), env=environment, capture_output=True, check=True)
     assert done.stdout == b"Paris is the capital.\n"
-    assert "user\nCafé?" in cluster.worker.last_prompt
+    assert "user\nCafé?\n\nWhere?" in cluster.worker.last_prompt
     imported = set(re.findall(r"\| +(\w+)", done.stderr.decode()))
     assert "httpx" in imported and not imported & {"torch", "transformers", "fastapi", "numba"}
 
