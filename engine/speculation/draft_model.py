@@ -16,7 +16,7 @@ from ..loading.load import Loaded, load
 from ..runner import Runner
 from ..scheduler import Chunk, Scheduler
 from ..sequence import Sequence
-from .drafter import LONGEST_DRAFT, Drafter
+from .drafter import LONGEST_DRAFT, Drafter, warm
 
 POOL_TOKENS = 16384  # for all streams together
 CATCH_UP_TOKENS = 128  # in one step
@@ -38,6 +38,8 @@ class DraftModel(Drafter):
         self._shadows: dict[Generation, Shadow] = {}
         limits = Scheduler(self._cache, CATCH_UP_TOKENS, CATCH_UP_TOKENS)
         super().__init__(draft.backend, Runner(draft, Pages(draft.backend, draft.plan, self._cache), limits))
+        for power in range(CATCH_UP_TOKENS.bit_length()):  # a GPU compiles kernels for each class of size
+            warm(self._runner, limits, min(1 << power, self._context))
 
     def chances(self, stream: Generation, most: int) -> list[float]:
         return super().chances(stream, most if self._can_follow(stream) else 0)

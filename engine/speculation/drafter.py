@@ -10,7 +10,8 @@ from ...kernels.interface import Backend
 from ..generation import Generation
 from ..runner import Runner
 from ..sampling.sampler import sample
-from ..scheduler import Chunk
+from ..scheduler import Chunk, Scheduler
+from ..sequence import Sequence
 from .costs import Costs
 from .proposer import HitRate
 
@@ -94,3 +95,12 @@ class Drafter:
         logits.scatter_add_(1, tokens[:, None], logits.new_full((len(streams), 1), -HANDICAP))
         firm = sample(backend, logits, replies, ahead) == tokens
         return list(zip(*(column.tolist() for column in backend.download([tokens, firm]).wait()), strict=True))
+
+
+def warm(runner: Runner, scheduler: Scheduler, length: int) -> None:
+    """Runs so many tokens, in blocks that it gives back, so that no stream pays for a first call."""
+    sequence = Sequence([0] * length, b"")
+    scheduler.cache.open(sequence)
+    scheduler.grow(sequence, length)
+    runner.run([Chunk(sequence, 0, length, 1)])
+    scheduler.cache.release(sequence)

@@ -3,6 +3,7 @@
 import os
 import sys
 import threading
+from dataclasses import replace
 
 
 def pack(model: str, engine: str) -> None:
@@ -14,14 +15,16 @@ def pack(model: str, engine: str) -> None:
     from ..cache.cache import Cache
     from ..cache.pages import Pages
     from ..loading.load import load, load_small_copy
+    from ..runner import Runner
     from ..scheduler import Scheduler
-    from .small_copy import warm_runner
+    from .drafter import warm
 
     torch.set_num_threads(1)
     settings = EngineConfig.model_validate_json(engine).model_copy(update={"threads": 1})
     loaded = load(Checkpoint.open(ModelConfig.model_validate_json(model)), settings)
     cache = Cache(loaded.plan.groups, len(loaded.plan.groups))
-    warm_runner(loaded, load_small_copy(loaded), Pages(loaded.backend, loaded.plan, cache), Scheduler(cache, 1, 1))
+    pages, scheduler = Pages(loaded.backend, loaded.plan, cache), Scheduler(cache, 1, 1)
+    warm(Runner(replace(loaded, model=load_small_copy(loaded)), pages, scheduler), scheduler, 1)
 
 
 def _exit_with_worker() -> None:

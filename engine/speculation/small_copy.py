@@ -7,15 +7,12 @@ import threading
 from dataclasses import replace
 
 from ...configs.settings import EngineConfig
-from ..cache.pages import Pages
 from ..engine import Computing, Engine
 from ..loading.load import Loaded, SmallCopy, load_small_copy
 from ..loading.memory import has_room
 from ..models.families import Model
 from ..runner import Runner
-from ..scheduler import Chunk, Scheduler
-from ..sequence import Sequence
-from .drafter import Drafter
+from .drafter import Drafter, warm
 
 log = logging.getLogger(__name__)
 LEAST_WEIGHT_BYTES = 64 << 20  # a smaller model's steps are not bound by reading its weights
@@ -35,7 +32,8 @@ class CopyMaker:
             self._to_make = None
         elif self._made is not None and not engine.scheduler.running:
             with computing():
-                runner = warm_runner(self._loaded, self._made, engine.pages, engine.scheduler)
+                runner = Runner(replace(self._loaded, model=self._made), engine.pages, engine.scheduler)
+                warm(runner, engine.scheduler, 1)
             engine.speculator.proposers.append(Drafter(self._loaded.backend, runner))
             self._made = None
             log.info("Drafting with a small copy of the model")
@@ -63,13 +61,3 @@ class CopyMaker:
                 log.warning("Going without a small copy; packing ended with status %d %s", packer.returncode, complaint)
                 return
         self._made = load_small_copy(self._loaded)
-
-
-def warm_runner(loaded: Loaded, copy: Model, pages: Pages, scheduler: Scheduler) -> Runner:
-    """Runs one token, in blocks that it gives back, so that no stream pays for a first call."""
-    runner, sequence = Runner(replace(loaded, model=copy), pages, scheduler), Sequence([0], b"")
-    scheduler.cache.open(sequence)
-    scheduler.grow(sequence, 1)
-    runner.run([Chunk(sequence, 0, 1, 1)])
-    scheduler.cache.release(sequence)
-    return runner

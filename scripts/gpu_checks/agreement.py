@@ -16,7 +16,7 @@ from splitserve.kernels.reference import ReferenceBackend
 from .rig import Model, Reply, Rig, Row, Setup, spans_over
 
 REFERENCE = ReferenceBackend(torch.float32)
-ONE_OPERATION, WHOLE_MODEL, FP8 = 0.01, 0.05, 0.05  # limits on `error`, for 16-bit activations
+ONE_OPERATION, WHOLE_MODEL, FP8 = 0.01, 0.05, 0.07  # limits on `error`; rounding KV to fp8 alone gives up to 0.054
 
 
 def error(actual: Tensor, expected: Tensor) -> float:
