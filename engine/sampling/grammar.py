@@ -3,6 +3,7 @@
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property, lru_cache
 
+import msgspec
 from llguidance import LLMatcher, LLTokenizer
 
 from ...configs.checkpoint import Checkpoint
@@ -34,5 +35,9 @@ class Grammars:
     @cached_property
     def _tokenizer(self) -> LLTokenizer:
         text = (self._checkpoint.folder / "tokenizer.json").read_text(encoding="utf-8")
+        size, source = self._checkpoint.vocab_size, msgspec.json.decode(text, type=dict[str, msgspec.Raw])
+        # Gemma 3 1B's tokenizer has an image token that the model lacks.
+        added = [token for token in msgspec.json.decode(source["added_tokens"]) if token["id"] < size]
+        text = msgspec.json.encode(source | {"added_tokens": added}).decode()
         # Left to itself, llguidance guesses the end token from its spelling.
-        return LLTokenizer(text, self._checkpoint.vocab_size, min(self._checkpoint.eos_ids, default=None))
+        return LLTokenizer(text, size, min(self._checkpoint.eos_ids, default=None))

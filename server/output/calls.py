@@ -11,8 +11,9 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from ..processing.task import Json, Toolbox
+from ..processing.task import Toolbox
 from ..processing.tools import ARGUMENTS_MARKER, ID_MARKER, CallFormat
+from .arguments import allowed_types
 from .deltas import Piece
 from .markers import Markers
 
@@ -22,7 +23,9 @@ Sink = Callable[[str], object]
 
 WORD = re.compile(r"[\w.:-]*")
 SPACE = re.compile(r"\s*")
-VALUE_END = Markers(["\n</parameter>", "</parameter>"])
+VALUE_ENDS = ["\n</parameter>", "</parameter>"]
+VALUE_END = Markers(VALUE_ENDS)
+NULLS = tuple(word + end for word in ("None", "null") for end in VALUE_ENDS)
 PYTHON_CONSTANTS = {"True": True, "False": False, "None": None}
 
 
@@ -101,14 +104,13 @@ class CallParser:
         self._unread = "".join(self._held[start:]) + self._unread
         del self._held[start:]
         yield from self._object(self._held.append)
-        match _json_value("".join(self._held[start:])):
-            case {"name": str(name), **rest} if name in self._tools:
-                arguments = rest.get("arguments") or rest.get("parameters") or {}
-                self._begin(name)
-                self._argue(arguments if isinstance(arguments, str) else _dump(arguments))
-                self.in_call = False
-                return True
-        return False
+        name, arguments = _named(_json_value("".join(self._held[start:])))
+        if name not in self._tools:
+            return False
+        self._begin(name)
+        self._argue(arguments if isinstance(arguments, str) else _dump(arguments))
+        self.in_call = False
+        return True
 
     def _named_call(self) -> Rule[bool]:
         name = yield from self._span(WORD)
@@ -132,19 +134,22 @@ class CallParser:
         while (yield from self._accept("<parameter=")):
             key = yield from self._text_until(Markers([">"]))
             self._argue(f"{separator}{_dump(key)}: ")
-            yield from self._xml_value(_takes_text(self._tools[name].parameters or {}, key))
+            yield from self._xml_value(allowed_types(self._tools[name].parameters or {}, key))
             separator = ", "
         yield from self._accept("</function>")
         self._argue("}")
         self.in_call = False
         return True
 
-    def _xml_value(self, is_text: bool) -> Rule[None]:
+    def _xml_value(self, types: set[str]) -> Rule[None]:
         """XML values carry no type, so the tool's schema decides whether `1` is a number."""
         while not self._unread:
             yield
         self._unread = self._unread.removeprefix("\n")
-        if is_text:
+        nulls = NULLS if "null" in types else ()
+        while any(null.startswith(self._unread) and null != self._unread for null in nulls):
+            yield
+        if types - {"null"} == {"string"} and not self._unread.startswith(nulls):
             self._argue('"')
             yield from self._until(VALUE_END, lambda text: self._argue(_dump(text)[1:-1]))
             self._argue('"')
@@ -235,15 +240,14 @@ class CallParser:
             self._blank = None
 
 
-def _takes_text(parameters: Json, key: str) -> bool:
-    match parameters.get("properties"):
-        case dict(properties) if isinstance(schema := properties.get(key), dict):
-            match schema:
-                case {"type": "string"} | {"type": ["string", "null"]}:
-                    return True
-                case {"anyOf": [{"type": "string"}, {"type": "null"}]}:
-                    return True
-    return False
+def _named(call: Any) -> tuple[str, Any]:
+    """A call's name and arguments, in each of the shapes that Llama writes."""
+    match call:
+        case {"name": str(name)} | {"function": str(name)}:
+            return name, call.get("arguments") or call.get("parameters") or {}
+        case {"function": {"name": str()} as inner}:
+            return _named(inner)
+    return "", None
 
 
 def _json_value(text: str) -> Any:

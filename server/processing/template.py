@@ -2,9 +2,10 @@
 
 import json
 import re
+from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
-from itertools import groupby
+from functools import cached_property
 from typing import Any, NoReturn
 
 import jinja2
@@ -16,7 +17,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from ...configs.checkpoint import Checkpoint
 from ...configs.errors import StartupError
 from ..errors import invalid, unsupported
-from . import tools
+from . import tools, turns
 from .task import IMAGE_MARK, Chat, Json, Message, Tool
 from .vocabulary import Escaper, Vocabulary
 
@@ -60,14 +61,29 @@ class ChatTemplate:
             raise invalid("The model's chat template drops the message to continue", "continue_final_message")
         return before if after.startswith(" ") else before.rstrip()
 
+    @cached_property
+    def _keeps_system(self) -> bool:
+        """Some templates refuse a system prompt, and Mistral's drops it unless the user spoke last."""
+
+        def attempt(*messages: Message) -> str:
+            with suppress(Exception):
+                if self._template:
+                    return self._template.render(self._variables(Chat([], ending="closed"), [*messages], []))
+            return ""
+
+        talk = Message("user", "a"), Message("assistant", "b")
+        return END_OF_TEXT.strip() in attempt(Message("system", END_OF_TEXT), *talk) or not attempt(*talk)
+
     def _rendered(self, template: jinja2.Template, chat: Chat) -> str:
-        messages, offered = chat.messages, chat.toolbox.offered
+        messages, offered = turns.with_one_system(chat.messages), chat.toolbox.offered
         if self._native_format is None:
             messages, offered = tools.spell_out(messages, offered), []
+        if not self._keeps_system:
+            messages = turns.without_system(messages)
         try:
             return template.render(self._variables(chat, messages, offered))
         except jinja2.TemplateError:  # some insist that roles alternate, which no API asks of its clients
-            return template.render(self._variables(chat, _alternating(messages), offered))
+            return template.render(self._variables(chat, turns.alternating(messages), offered))
 
     def _variables(self, chat: Chat, messages: list[Message], offered: list[Tool]) -> Json:
         if chat.ending == "continue":
@@ -103,17 +119,6 @@ class ChatTemplate:
         escape = self._escape_reply if message.role == "assistant" else self._escape
         content = _parts(escape(message.content)) if self._takes_parts else escape(message.content)
         return {"role": message.role, "content": content, **self._escape(_present(details))}
-
-
-def _alternating(messages: list[Message]) -> list[Message]:
-    """Joins neighbours of one role, unless they hold more than text and images."""
-
-    def kind(numbered: tuple[int, Message]) -> object:
-        index, message = numbered
-        return index if message.role == "tool" or message.calls or message.reasoning else (message.role, message.name)
-
-    runs = ([message for _, message in run] for _, run in groupby(enumerate(messages), kind))
-    return [replace(run[0], content="\n\n".join(message.content for message in run)) for run in runs]
 
 
 def _parts(content: str) -> list[Json]:

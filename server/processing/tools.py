@@ -92,14 +92,14 @@ def spell_out(messages: list[Message], tools: list[Tool]) -> list[Message]:
     return [Message("system", instructions), *plain]
 
 
-def parsed_arguments(call: Call) -> Json | str:
-    """Templates want an object. Arguments that are not one, because a reply was cut short, stay a string."""
+def parsed_arguments(call: Call) -> Json:
+    """Templates want an object, so arguments that are not one, because a reply was cut short, go inside one."""
     if not isinstance(call.arguments, str):
         return call.arguments
     try:
         return msgspec.json.decode(call.arguments or "{}", type=Json)
     except (msgspec.DecodeError, RecursionError):
-        return call.arguments
+        return {"unparsed": call.arguments}
 
 
 def _instructions(tools: list[Tool]) -> str:

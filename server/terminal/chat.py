@@ -45,7 +45,8 @@ def main(arguments: list[str]) -> int:
 def _question(message: str | None) -> str:
     """What was piped in, then the message."""
     piped = message is None or stat.S_IFMT(os.fstat(0).st_mode) in (stat.S_IFIFO, stat.S_IFREG)
-    return "\n\n".join(filter(None, [piped and sys.stdin.buffer.read().decode("utf-8-sig"), message]))
+    text = sys.stdin.buffer.read().decode("utf-8-sig") if piped else ""
+    return "\n\n".join(filter(None, [text, message]))
 
 
 class Chat:

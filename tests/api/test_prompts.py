@@ -161,9 +161,9 @@ def test_thinking_is_off_even_if_the_template_has_no_switch(tmp_path):
     assert model.request(messages=[user("Hi")], enable_thinking=False).thinking.budget == 0
 
 
-def test_a_template_is_sandboxed_and_may_refuse(offline, tmp_path):
-    with pytest.raises(ApiError, match="must come first"):
-        offline("hermes").request(messages=TALK[::-1], chat_template_kwargs={"strict": True})
+def test_a_template_is_sandboxed_and_may_refuse(tmp_path):
+    with pytest.raises(ApiError, match="not like this"):
+        Offline(write_tokenizer(tmp_path, "{{ raise_exception('not like this') }}")).request(messages=TALK)
     with pytest.raises(ApiError, match="unsafe"):
         Offline(write_tokenizer(tmp_path, "{{ messages.__class__.__mro__ }}")).request(messages=TALK)
     with pytest.raises(ApiError, match="no chat template"):
@@ -178,6 +178,25 @@ def test_neighbours_of_one_role_are_joined_for_a_template_that_wants_turns(tmp_p
     model, systems = Offline(write_tokenizer(tmp_path, source)), [{"role": "system", "content": text} for text in "ab"]
     prompt = model.decode(model.request(messages=[*systems, user("c"), {"role": "tool", "content": "d"}]).prompt)
     assert prompt.startswith("[system]a\n\nb[user]c\n\n<tool_response>\nd")
+
+
+def test_a_template_for_whom_results_are_no_turn_gets_a_reply_between_users(tmp_path):
+    source = """{# tools <tool_call> #}{% for m in messages if m.role != 'tool' %}
+{% if (m.role == 'user') != loop.index % 2 %}{{ raise_exception('roles must alternate') }}{% endif %}
+[{{ m.role }}]{{ m.content }}{% endfor %}"""
+    model = Offline(write_tokenizer(tmp_path, source))
+    messages = [user("a"), {"role": "tool", "content": "b"}, user("c"), {"role": "system", "content": "d"}]
+    assert model.decode(model.request(messages=messages).prompt) == "[user]a[assistant][user]c\n\nd"
+    greeted = [{"role": "assistant", "content": "a"}, user("b")]
+    assert model.decode(model.request(messages=greeted).prompt) == "[user][assistant]a[user]b"
+
+
+@pytest.mark.parametrize("for_system", ["", "{{ raise_exception('no system role') }}"])
+def test_a_system_prompt_survives_a_template_that_would_lose_it(tmp_path, for_system):
+    source = "{% for m in messages %}{% if m.role == 'system' %}?{% else %}[{{ m.content }}]{% endif %}{% endfor %}"
+    model = Offline(write_tokenizer(tmp_path, source.replace("?", for_system)))
+    messages = [{"role": "system", "content": "a"}, user("b"), {"role": "assistant", "content": "c"}]
+    assert model.decode(model.request(messages=messages).prompt) == "[a\n\nb][c]"
 
 
 def test_a_template_file_wins_and_may_mark_generations(tmp_path):

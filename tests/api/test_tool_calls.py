@@ -73,6 +73,8 @@ def test_one_call_ends_the_reply_unless_calls_may_be_parallel(offline, name):
     [
         ('<tool_call>{"arguments": {"text": "a"}, "name": "note"}</tool_call>', [("note", {"text": "a"})]),
         ('<tool_call>{"name": "note", "arguments": "{\\"text\\": \\"a\\"}"}', [("note", {"text": "a"})]),
+        ('<tool_call>{"type": "function", "function": "note", "parameters": {"text": "a"}}', [("note", {"text": "a"})]),
+        ('<tool_call>{"function": {"name": "note", "arguments": {"text": "a"}}}', [("note", {"text": "a"})]),
         ('\n<tool_call>\n{"name": "ping"}\n</tool_call>\n', [("ping", {})]),
         ('<tool_call>{"name": "ping", "arguments": {}, "id": {"a": "}"}}</tool_call>', [("ping", {})]),
     ],
@@ -81,6 +83,30 @@ def test_untidy_calls(offline, reply, calls):
     model = offline("smol")
     choice = model.read(model.job(**ASK), model.encode(reply))
     assert (calls_of(choice), choice.text(), choice.ending) == (calls, "", "tool_calls")
+
+
+@pytest.mark.parametrize("step", [1, 1000])
+@pytest.mark.parametrize(
+    ("schema", "values"),
+    [
+        ({"$ref": "#/$defs/Code"}, ["1"]),
+        ({"const": "2024"}, ["2024"]),
+        ({"type": ["null", "string"]}, ["94107", None, "None of it", "N"]),
+        ({"anyOf": [{"$ref": "#/$defs/Code"}, {"type": "string"}]}, ["1.10", "None"]),
+        ({"type": ["integer", "string"]}, [1, "a"]),
+        ({"$ref": "#/properties/p"}, [1]),
+    ],
+)
+def test_an_xml_value_takes_its_type_from_the_schema(offline, schema, values, step):
+    model, calls = offline("xml"), [("f", {"p": value}) for value in values]
+    tool = function("f", {"properties": {"p": schema}, "$defs": {"Code": {"enum": ["1", "2"]}}})
+    assert calls_of(model.read(model.job(**ASK | {"tools": [tool]}), written(model, calls), step=step)) == calls
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_cut_call_can_be_sent_back(offline, name):
+    model, call = offline(name), {"function": {"name": "note", "arguments": '{"text": "Par'}}
+    assert "Par" in model.decode(model.request(messages=[{"role": "assistant", "tool_calls": [call]}]).prompt)
 
 
 NOT_CALLS = ["<tool_call>", "</tool_call>", "<tool_", "[TOOL_CALLS]", "[ARGS]", "<function=", '"name"', '"arguments"']

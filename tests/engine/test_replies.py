@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from collections import Counter
 
 import pytest
@@ -98,6 +99,15 @@ def test_a_schema_is_followed(engines, decode):
 def test_a_grammar_may_stop_only_where_it_is_satisfied(engines, decode):
     result = reply(engines, sampling=wanting(EOS), grammar=LLMatcher.grammar_from_regex("[0-9]{3,}"), stop_ids=[EOS])
     assert re.fullmatch("[0-9]{3}", decode(result.tokens)) and result.tokens[-1] == EOS
+
+
+def test_a_grammar_works_when_the_tokenizer_has_a_token_that_the_model_lacks(tiny_model, tmp_path, decode):
+    file = shutil.copytree(tiny_model, tmp_path / "model") / "tokenizer.json"
+    tokenizer = Tokenizer.from_file(str(file))
+    tokenizer.add_special_tokens(["<image_soft_token>"])
+    tokenizer.save(str(file))
+    with Engines(file.parent) as engines:
+        assert decode(reply(engines, grammar=LLMatcher.grammar_from_regex("yes"), stop_ids=[EOS]).tokens) == "yes"
 
 
 def test_a_grammar_applies_after_the_thought(engines, decode):

@@ -29,9 +29,6 @@ def template(call, before_calls="", between_calls="\n", after_calls="", result_r
 Tools: {{{{ tools | tojson }}}}<|im_end|>
 {{% endif %}}
 {{% for message in messages %}}
-    {{% if message.role == 'system' and not loop.first and strict %}}
-        {{{{ raise_exception('a system message must come first') }}}}
-    {{% endif %}}
 <|im_start|>{{{{ '{result_role}' if message.role == 'tool' else message.role }}}}
 {{% if message.reasoning_content is defined %}}<think>{{{{ message.reasoning_content }}}}</think>{{% endif %}}
 {{{{ message.content | trim if trim else message.content }}}}
