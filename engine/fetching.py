@@ -6,6 +6,7 @@ from .step_times import StepTimes
 from .transfer.receiver import Receiver
 
 LONGEST_PAUSE = 4  # steps
+PAUSE_PER_PROMPT = 1.6  # steps, beside one stream
 
 
 def start_fetches(scheduler: Scheduler, receiver: Receiver, times: StepTimes | None) -> None:
@@ -43,11 +44,11 @@ def _is_quicker_here(sequence: Sequence, scheduler: Scheduler, receiver: Receive
 def courtesy(running: list[Sequence]) -> float:
     """How many steps' time to pause after a step, on cores that are shared with the source.
 
-    A step of a few streams is bound by memory, so it makes poor use of a core that prompts could have. The pause is a
-    quarter of the step with one prompt waiting beside four streams, and grows as the prompts gain in number.
+    A step of a few streams is bound by memory, so it makes poor use of a core that prompts could have. The pause is
+    two fifths of the step with one prompt waiting beside four streams, and grows as the prompts gain in number.
     """
     if any(sequence.paced and not sequence.streaming for sequence in running):
         return 0
     waiting = sum([sequence.source is not None for sequence in running])
     streams = sum([sequence.streaming for sequence in running])
-    return min(LONGEST_PAUSE, waiting / streams) if streams else 0
+    return min(LONGEST_PAUSE, PAUSE_PER_PROMPT * waiting / streams) if streams else 0

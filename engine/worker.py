@@ -76,12 +76,16 @@ class Worker:
             if (engine.steps, scheduler.departures) == (steps, departures):
                 if self._role != "prefill":
                     self._copy.tend(self._pulse.computing)
-                self._wait(0 if engine.expecting else pause)
+                self._wait(0 if engine.expecting or self._use_lull() else pause)
             elif self._backend.crowded and (share := courtesy(scheduler.running)):
                 self._wait(min(pause, started + (1 + share) * engine.step_seconds - time.monotonic()))
         self._beat()
         for link in self._links:
             link.socket.linger = FAREWELL_MILLISECONDS
+
+    def _use_lull(self) -> bool:
+        self._backend.rest()
+        return not self._engine.scheduler.running and self._backend.quiet and self._engine.pages.touch_ahead()
 
     def _wait(self, seconds: float) -> None:
         self._backend.rest()

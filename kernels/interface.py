@@ -6,7 +6,7 @@ operation to the next. Widths and head sizes are multiples of 16; the vocabulary
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -207,6 +207,15 @@ class Backend(ABC):
     def crowded(self) -> bool:
         """Whether the last run had to leave part of the device to another worker."""
         return False
+
+    @property
+    def quiet(self) -> bool:
+        """Whether no other worker is using the device, once this one rests."""
+        return True
+
+    def touch(self, pages: Tensor) -> Iterator[bool]:
+        """Has the system provide the memory behind some of a pool's blocks, a little for each item."""
+        return iter(())
 
     def rest(self) -> None:  # noqa: B027
         """Says that no run will follow at once, so that other workers may use the device."""

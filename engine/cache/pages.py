@@ -1,6 +1,6 @@
 """The tensors behind block numbers."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -10,6 +10,8 @@ from ..protocol.keys import BLOCK_SIZE
 from .cache import Cache
 from .groups import CachePlan
 
+AHEAD_TOKENS, AHEAD_BYTES = 16384, 640 << 20  # how much of the unused pool is kept ready: the lesser
+
 
 class Pages:
     def __init__(self, backend: Backend, plan: CachePlan, cache: Cache) -> None:
@@ -18,6 +20,22 @@ class Pages:
         self._backend, self._offload = backend, cache.offload
         self._pool = backend.new_pool(plan.layers, plan.kv_heads, cache.pool.size, BLOCK_SIZE, plan.head_size)
         self._host = torch.empty(plan.shape(cache.offload.pool.size), dtype=backend.kv_dtype)
+        self._blocks, self._touched = cache.pool, 0
+        self._touching: Iterator[bool] = iter(())
+
+    def touch_ahead(self) -> bool:
+        """Does a little towards having memory behind the next blocks, and says whether there was any to do.
+
+        A page's first write waits for the system, on a virtual machine for milliseconds, which would stall streams.
+        """
+        if next(self._touching, False):
+            return True
+        ahead = min(AHEAD_TOKENS // BLOCK_SIZE, AHEAD_BYTES // self.block_bytes)
+        end = self._blocks.size - max(0, len(self._blocks.empty) - ahead)
+        if end <= self._touched:
+            return False
+        self._touching, self._touched = self._backend.touch(self._pool[:, :, self._touched : end]), end
+        return True
 
     def settled(self) -> Tensor:
         """The pool, once the copies to and from host memory that are due have been made."""

@@ -1,7 +1,7 @@
 """The CPU back end: turns each operation into a step, and runs it at once or adds it to a recording."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +28,7 @@ from .compiler import Compiler, pack_fields, source_digest
 from .crew import Crew
 from .experts import SHARES_PER_THREAD, Grouped, Routing, combine, group, multiply, route, spread
 from .language import LANES
-from .memory import huge_empty
+from .memory import huge_empty, touch
 from .recording import Recording
 from .rotary import Rotate, rotate
 from .rows import Gate, Norm, Select, gate, norm, select
@@ -101,6 +101,15 @@ class CpuBackend(Backend):
     @property
     def crowded(self) -> bool:
         return self.crew.threads_in_use < self._threads
+
+    @property
+    def quiet(self) -> bool:
+        return self.crew.board.quiet
+
+    def touch(self, pages: Tensor) -> Iterator[bool]:
+        for layer in pages:
+            for head in layer:
+                yield from touch(head)
 
     def rest(self) -> None:
         self.crew.board.rest()

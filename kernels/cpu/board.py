@@ -8,6 +8,7 @@ import fcntl
 import hashlib
 import math
 import os
+import time
 import weakref
 from pathlib import Path
 
@@ -60,6 +61,10 @@ class Board:
                 file.truncate(self.stamps.nbytes)
                 self.seat, self.stamps = seat, np.memmap(file, np.int64, "r+").view(np.ndarray)
             return
+
+    @property
+    def quiet(self) -> bool:
+        return not (abs(time.monotonic_ns() - self.stamps) < LEASE_NS).any()
 
     def rest(self) -> None:
         self.stamps[self.seat] = 0

@@ -1,9 +1,12 @@
 """What is reused, what is moved, and what is counted as cached."""
 
+import gc
 import random
 
+import psutil
 import pytest
 
+from splitserve.engine.cache import pages
 from splitserve.engine.cache.cache import Cache
 from splitserve.engine.cache.groups import Attention, Group
 from splitserve.engine.protocol.keys import BLOCK_SIZE, cache_scope
@@ -206,3 +209,25 @@ def test_auto_does_not_take_a_prompt_that_it_computed_for_a_reply(tiny_model, mo
         engines.source = source
         engines.run(ask(text(300) + text(100, seed=1)))
         assert engines.prefill.tokens_computed == 384
+
+
+def test_memory_is_taken_ahead_of_use_and_no_cached_value_changes(tiny_model, monkeypatch):
+    def resident():
+        (area,) = (area for area in psutil.Process().memory_maps(grouped=False) if holds(area, pool.data_ptr()))
+        return area.rss
+
+    def holds(area, address):
+        start, stop = (int(bound, 16) for bound in area.addr.split("-"))
+        return start <= address < stop
+
+    monkeypatch.setattr(pages, "AHEAD_TOKENS", 1 << 30)
+    monkeypatch.setattr(pages, "AHEAD_BYTES", 64 << 20)
+    with Engines(tiny_model) as engines:
+        (cold,), pool = engines.run(ask(text(200))), engines.decode.pages.settled()
+        gc.collect()  # an earlier pool may be part of the same mapping
+        before = resident()
+        while engines.decode.pages.touch_ahead():
+            pass
+        assert 48 << 20 <= resident() - before <= 80 << 20
+        (warm,) = engines.run(ask(text(200)))
+        assert warm == cold and warm.start.cached_tokens == 192

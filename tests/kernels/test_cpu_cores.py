@@ -45,6 +45,15 @@ def test_busy_workers_split_the_cores_and_resting_ones_lend_theirs(five_cores, t
     assert share_of(third) == 5
 
 
+def test_a_host_is_quiet_once_every_worker_rests(five_cores, tmp_path, monkeypatch):
+    idle, busy = worker(tmp_path), worker(tmp_path)
+    share_of(busy)
+    monkeypatch.setattr(board, "LEASE_NS", 60 * 10**9)
+    assert not idle.quiet
+    busy.rest()
+    assert idle.quiet
+
+
 def test_a_silent_workers_claim_expires(five_cores, tmp_path):
     frozen, running = worker(tmp_path), worker(tmp_path)
     assert share_of(running, frozen) == 2
