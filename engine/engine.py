@@ -85,7 +85,8 @@ class Engine:
     @property
     def expecting(self) -> bool:
         """Whether something will soon be ready that no socket announces."""
-        return bool(self._compiling) or self.sender.staging or bool(self.encoder and self.encoder.waiting)
+        sending = self.sender.staging or self.sender.behind
+        return sending or bool(self._compiling) or bool(self.encoder and self.encoder.waiting)
 
     def submit(self, submit: Submit) -> None:
         self.abort(submit.ticket)

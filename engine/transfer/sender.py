@@ -48,6 +48,7 @@ class Sender:
         self._info, self._vocab_size, self._timeout = info, vocab_size, timeout
         self._scheduler, self._pages = scheduler, pages
         self._exports: dict[tuple[bytes, int], Export] = {}
+        self._unhandled: list[tuple[bytes, Fetch | Cancel]] = []
         step_blocks = blocks_for(scheduler.max_tokens) * len(scheduler.cache.groups)
         self._window = max(WINDOW_BYTES // pages.block_bytes, 2 * step_blocks)
         self._layer_bytes = pages.block_bytes // pages.layers
@@ -62,13 +63,17 @@ class Sender:
         """Whether the device is still making pages that are due to be sent."""
         return any(export.staged for export in self._exports.values())
 
+    @property
+    def behind(self) -> bool:
+        """Whether `beat` has taken messages off the socket that `poll` has yet to handle."""
+        return bool(self._unhandled)
+
     def poll(self) -> None:
         now = time.monotonic()
-        for peer, header, *_ in arrivals(self.socket):
-            try:
-                self._handle(peer.bytes, self._decoder.decode(header.buffer), now)
-            except MALFORMED:
-                log.warning("Ignored a malformed message on the KV socket")
+        self._read(now)
+        for peer, message in self._unhandled:
+            self._handle(peer, message, now)
+        self._unhandled.clear()
         for export in list(self._exports.values()):
             # Blocks are held on a lease, so that a frozen peer cannot keep them.
             if now - export.heard_at > self._timeout:
@@ -86,10 +91,26 @@ class Sender:
                 self._end(export)
 
     def beat(self) -> None:
-        for export in self._exports.values():
-            offer(self.socket, export.peer, msgspec.msgpack.encode(Alive(export.transfer)))
+        """Also runs in the middle of a step, so it answers new fetches but leaves the scheduler alone."""
+        if len(self._unhandled) < MAX_EXPORTS:
+            self._read(time.monotonic())
+        new = [(peer, message.transfer) for peer, message in self._unhandled if isinstance(message, Fetch)]
+        for peer, transfer in [*self._exports, *new]:
+            offer(self.socket, peer, msgspec.msgpack.encode(Alive(transfer)))
 
-    def _handle(self, peer: bytes, message: ToSender, now: float) -> None:
+    def _read(self, now: float) -> None:
+        for peer, header, *_ in arrivals(self.socket):
+            try:
+                message = self._decoder.decode(header.buffer)
+            except MALFORMED:
+                log.warning("Ignored a malformed message on the KV socket")
+                continue
+            if not isinstance(message, Credit):
+                self._unhandled.append((peer.bytes, message))
+            elif export := self._exports.get((peer.bytes, message.transfer)):
+                export.confirmed, export.heard_at = max(export.confirmed, min(message.received, export.sent)), now
+
+    def _handle(self, peer: bytes, message: Fetch | Cancel, now: float) -> None:
         export = self._exports.get((peer, message.transfer))
         match message:
             case Fetch() if export is None:
@@ -102,8 +123,6 @@ class Sender:
                 export = Export(peer, message.transfer, sequence, self._wanted(message), now, by_handle)
                 self._exports[peer, message.transfer] = export
                 self._scheduler.add(sequence)
-            case Credit() if export is not None:
-                export.confirmed, export.heard_at = max(export.confirmed, min(message.received, export.sent)), now
             case Cancel() if export is not None:
                 self._end(export)
 

@@ -208,6 +208,22 @@ def test_a_long_queue_is_not_a_dead_peer(tiny_model, expected):
         assert (engines.prefill.tokens_computed, engines.decode.receiver.failures) == (96, 0)
 
 
+def test_a_fetch_that_arrives_during_a_long_step_is_kept_alive(tiny_model, expected):
+    with Engines(tiny_model, split=True, timeout=1) as engines:
+        kept, dropped = engines.submit(REQUEST), engines.submit(replace(REQUEST, prompt=PROMPT[::-1]))
+        engines.decode.step()
+        engines.decode.abort(dropped)
+        end = time.monotonic() + 1.5
+        while time.monotonic() < end:
+            engines.prefill.sender.beat()  # all that it does while it computes
+            engines.decode.step()
+            engines.decode.receiver.beat()
+            time.sleep(0.01)
+        assert not engines.prefill.scheduler.waiting, "the step's own thread alone may touch the scheduler"
+        assert engines.finish([kept]) == expected
+        assert (engines.prefill.tokens_computed, engines.decode.receiver.failures) == (96, 0)
+
+
 def test_a_submit_out_of_bounds_is_answered(tmp_path):
     with closing(Sockets(LinkConfig())) as sockets:
         router = sockets.listen(f"ipc://{tmp_path}/router")
