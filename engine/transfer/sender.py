@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 MAX_EXPORTS = 16384
 WINDOW_BYTES = 128 << 20  # of one transfer may be unconfirmed, or two steps' blocks if that is more
 MESSAGE_BYTES = 2 << 20  # a message holds as many layers as fit this, and at least one
+HANDLE_BYTES = 128 << 20  # the same by handle, where taking a message interrupts a sender on the same GPU
 
 
 @dataclass
@@ -155,7 +156,7 @@ class Sender:
         slots, export.wanted[group] = export.wanted[group][:count], export.wanted[group][count:]
         blocks = [export.sequence.tables[group].block(slot) for slot in slots]
         header = partial(Blocks, export.transfer, self._info.id, group, slots.start, count)
-        per_message = max(1, MESSAGE_BYTES // (count * self._layer_bytes))
+        per_message = max(1, (HANDLE_BYTES if export.by_handle else MESSAGE_BYTES) // (count * self._layer_bytes))
         for first in range(0, self._pages.layers, per_message):
             layers = range(first, min(self._pages.layers, first + per_message))
             pages = self._pages.read(layers, blocks, export.by_handle)

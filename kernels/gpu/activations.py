@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..interface import GELU_TERMS, Activation
+from .overlap import early, take_turn
 
 GATE_CHUNK = 1024
 GELU_LINEAR, GELU_CUBIC = map(tl.constexpr, GELU_TERMS)
@@ -25,15 +26,18 @@ def norm(given: Norm, result: Tensor, add: bool = False) -> Tensor:
     rows, width = result.shape
     padded = triton.next_power_of_2(width)
     warps = min(max(padded // 256, 1), 16)
-    norm_kernel[(rows,)](given.hidden, given.weight, result, given.epsilon, width, padded, add, num_warps=warps)
+    norm_kernel[(rows,)](
+        given.hidden, given.weight, result, given.epsilon, width, padded, add, **early(), num_warps=warps
+    )
     return result
 
 
 @triton.jit
 def norm_kernel(
     hidden: tl.tensor, weight: tl.tensor, result: tl.tensor, epsilon: float,
-    WIDTH: tl.constexpr, PADDED: tl.constexpr, ADD: tl.constexpr,
+    WIDTH: tl.constexpr, PADDED: tl.constexpr, ADD: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
+    take_turn(EARLY)
     start, columns = tl.program_id(0).to(tl.int64) * WIDTH, tl.arange(0, PADDED)
     present = columns < WIDTH
     x = tl.load(hidden + start + columns, present, 0.0).to(tl.float32)
@@ -47,15 +51,18 @@ def gate(x: Tensor, gates: Tensor, activation: Activation | Literal["silu"]) -> 
     """The rows of `x` and of `gates` are equally far apart."""
     rows, width = x.shape
     result = x.new_empty(rows, width)
-    gate_kernel[rows, triton.cdiv(width, GATE_CHUNK)](x, gates, result, activation, x.stride(0), width, GATE_CHUNK)
+    gate_kernel[rows, triton.cdiv(width, GATE_CHUNK)](
+        x, gates, result, activation, x.stride(0), width, GATE_CHUNK, **early()
+    )
     return result
 
 
 @triton.jit
 def gate_kernel(
     x: tl.tensor, gates: tl.tensor, result: tl.tensor,
-    ACTIVATION: tl.constexpr, STRIDE: tl.constexpr, WIDTH: tl.constexpr, CHUNK: tl.constexpr,
+    ACTIVATION: tl.constexpr, STRIDE: tl.constexpr, WIDTH: tl.constexpr, CHUNK: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
+    take_turn(EARLY)
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
     present = columns < WIDTH
     g = tl.load(gates + row * STRIDE + columns, present, 0.0).to(tl.float32)

@@ -22,13 +22,13 @@ import triton.language as tl
 from torch import Tensor
 
 from .driver import Card
+from .overlap import early, take_turn
 from .paging import key_offsets
 
 TILE_ROWS = 64
 DOT_ROWS = 16  # the fewest that a tensor core multiplies
 PROGRAMS_PER_PROCESSOR = 8  # narrow ones; a wide program counts as several
 FEWEST_FIXED_SPLITS = 4  # a batch that could not keep this many busy walks its splits in one program
-STAGES = 3  # block ids, then keys and values, are loaded ahead of the products
 SHORTEST_SPLIT = tl.constexpr(128)  # keys; below this, a program costs more to start and merge than it saves
 
 
@@ -39,6 +39,7 @@ class Shape(NamedTuple):
     keys: int
     warps: int
     registers: int | None = None  # for each thread; left to choose, the assembler may spill to fit more programs
+    stages: int = 3  # block ids, then keys and values, are loaded ahead of the products
 
 
 def shapes(group: int, padded_dim: int, dtype: torch.dtype, fp8: bool, card: Card) -> tuple[Shape, Shape]:
@@ -51,7 +52,9 @@ def shapes(group: int, padded_dim: int, dtype: torch.dtype, fp8: bool, card: Car
     # Hopper's tensor cores read keys and values from shared memory; others need them in registers.
     keys = 64 if card.generation == 9 or padded_dim <= 64 else 32
     narrow = Shape(fewest, 64, 4, 200 if fp8 else 128)  # fp8 is widened in registers
-    return narrow, Shape(min(128, TILE_ROWS * triton.next_power_of_2(group)), keys, 8)
+    return narrow, Shape(
+        min(128, TILE_ROWS * triton.next_power_of_2(group)), keys, 8, 128 if not fp8 and card.generation == 9 else None
+    )
 
 
 def fixed_shape(group: int, padded_dim: int, dtype: torch.dtype, card: Card) -> Shape:
@@ -63,7 +66,7 @@ def fixed_shape(group: int, padded_dim: int, dtype: torch.dtype, card: Card) -> 
         return Shape(fewest, 32, 8, 255)
     if padded_dim <= 64:
         return Shape(max(fewest, 64), 64, 4, 255)
-    return Shape(max(fewest, 64), 32 if card.generation == 9 else 16, 4, 255)
+    return Shape(max(fewest, 64), 64, 4, 255, 2) if card.generation == 9 else Shape(max(fewest, 64), 16, 4, 255)
 
 
 def attend(
@@ -93,7 +96,7 @@ def attend(
             ABOVE=above, UP_TO=up_to, PAIRS=shape.pairs, KEYS=shape.keys, WINDOW=window,
             SPLIT_KEYS=card.split_keys if reproducible else None, MOST_SPLITS=card.most_splits,
             KV_HEADS=kv_heads, GROUP=group, BLOCK_SIZE=block_size, HEAD_DIM=head_dim, PADDED_DIM=padded_dim,
-            num_warps=shape.warps, num_stages=STAGES, maxnreg=shape.registers,
+            **early(), num_warps=shape.warps, num_stages=shape.stages, maxnreg=shape.registers,
         )  # fmt: skip
 
     if reproducible:
@@ -105,7 +108,7 @@ def attend(
             launch(wide, narrow.pairs // group, TILE_ROWS)
     if splits > 1:
         merge_kernel[(merged,)](
-            partials, log_totals, result, splits, reproducible, card.most_splits, head_dim, padded_dim
+            partials, log_totals, result, splits, reproducible, card.most_splits, head_dim, padded_dim, **early()
         )
     return result
 
@@ -116,9 +119,10 @@ def attention_kernel(
     result: tl.tensor, partials: tl.tensor, log_totals: tl.tensor, pool_blocks: int, parts: int, scale: float,
     ABOVE: tl.constexpr, UP_TO: tl.constexpr, PAIRS: tl.constexpr, KEYS: tl.constexpr, WINDOW: tl.constexpr,
     SPLIT_KEYS: tl.constexpr, MOST_SPLITS: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
-    BLOCK_SIZE: tl.constexpr, HEAD_DIM: tl.constexpr, PADDED_DIM: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr, HEAD_DIM: tl.constexpr, PADDED_DIM: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     """Takes tiles whose rows number in (ABOVE, UP_TO], each in `parts`. Scores and `scale` are in base 2."""
+    take_turn(EARLY)
     # A prompt's later tiles see more keys, so they start first.
     work = tl.num_programs(0) - 1 - tl.program_id(0)
     kv_head, split, splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
@@ -127,10 +131,8 @@ def attention_kernel(
     if (rows <= ABOVE) | (rows > UP_TO) | (first_pair >= rows * GROUP):
         return
 
-    pairs, dims = first_pair + tl.arange(0, PAIRS), tl.arange(0, PADDED_DIM)
-    tokens = pairs // GROUP
-    first_head = (first_row.to(tl.int64) * KV_HEADS + kv_head) * GROUP
-    heads = tokens * (KV_HEADS * GROUP) + pairs % GROUP  # from `first_head`, so that 32 bits hold them
+    first_head, dims = (first_row.to(tl.int64) * KV_HEADS + kv_head) * GROUP, tl.arange(0, PADDED_DIM)
+    tokens, heads = places(first_pair, PAIRS, KV_HEADS, GROUP)
     present = (tokens < rows)[:, None] & (dims < HEAD_DIM)[None, :]
     query = tl.load(queries + first_head * HEAD_DIM + (heads[:, None] * HEAD_DIM + dims[None, :]), present, 0.0)
 
@@ -147,25 +149,31 @@ def attention_kernel(
             start = tl.maximum(index * SPLIT_KEYS, base)
             end = tl.where(index == MOST_SPLITS - 1, length, tl.minimum((index + 1) * SPLIT_KEYS, length))
             own = empty_state(PAIRS, PADDED_DIM)
-            own = absorb(own, source, start, end, positions, KEYS, WINDOW, BLOCK_SIZE, HEAD_DIM)
+            own = walk(own, source, start, end, common, positions, KEYS, WINDOW, BLOCK_SIZE, HEAD_DIM)
             state = fold(state, conclude(own))
     else:
         share = tl.maximum(tl.cdiv(length - base, splits * KEYS) * KEYS, SHORTEST_SPLIT)
         start = base + split * share
         end = tl.minimum(start + share, length)
-        if WINDOW is None:
-            edge = tl.maximum(start, tl.minimum(end, common) // KEYS * KEYS)
-            state = absorb(state, source, start, edge, None, KEYS, WINDOW, BLOCK_SIZE, HEAD_DIM)
-            start = edge
-        state = absorb(state, source, start, end, positions, KEYS, WINDOW, BLOCK_SIZE, HEAD_DIM)
+        state = walk(state, source, start, end, common, positions, KEYS, WINDOW, BLOCK_SIZE, HEAD_DIM)
 
     log_total, mean = conclude(state)
+    # Derived anew from a word that the compiler must read again, or they would fill registers throughout the walk.
+    tokens, heads = places(first_pair + tl.load(tile + 1, volatile=True) - rows, PAIRS, KV_HEADS, GROUP)
+    present = (tokens < rows)[:, None] & (dims < HEAD_DIM)[None, :]
     if splits == 1:
         tl.store(result + first_head * HEAD_DIM + (heads[:, None] * HEAD_DIM + dims[None, :]), mean, present)
     else:
         slots = (first_head.to(tl.int32) + heads) * splits + split  # only small batches are split
         tl.store(log_totals + slots, log_total, tokens < rows)
         tl.store(partials + (slots[:, None] * HEAD_DIM + dims[None, :]), mean, present)
+
+
+@triton.jit
+def places(first_pair: tl.tensor, PAIRS: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr) -> tl.tuple:
+    """Each pair's token, and its head. Both count from the tile's first, so that 32 bits hold them."""
+    pairs = first_pair + tl.arange(0, PAIRS)
+    return pairs // GROUP, pairs // GROUP * (KV_HEADS * GROUP) + pairs % GROUP
 
 
 @triton.jit
@@ -194,6 +202,19 @@ def fold(state: tl.tuple, concluded: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
+def walk(
+    state: tl.tuple, source: tl.tuple, start: int, end: int, common: int, positions: tl.tensor,
+    KEYS: tl.constexpr, WINDOW: tl.constexpr, BLOCK_SIZE: tl.constexpr, HEAD_DIM: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """Many pairs save their masks for the keys from `common` on. A few gain more from loads that never pause."""
+    if WINDOW is None and positions.shape[0] > 16:
+        edge = tl.maximum(start, tl.minimum(end, common) // KEYS * KEYS)
+        state = absorb(state, source, start, edge, None, KEYS, WINDOW, BLOCK_SIZE, HEAD_DIM)
+        start = edge
+    return absorb(state, source, start, end, positions, KEYS, WINDOW, BLOCK_SIZE, HEAD_DIM)
+
+
+@triton.jit
 def absorb(
     state: tl.tuple, source: tl.tuple, start: int, end: int, positions: tl.tensor,
     KEYS: tl.constexpr, WINDOW: tl.constexpr, BLOCK_SIZE: tl.constexpr, HEAD_DIM: tl.constexpr,
@@ -212,17 +233,18 @@ def absorb(
         addresses = pages + offsets[:, None] + dims[None, :]
         # Unwritten slots may hold NaN, which a weight of zero would not cancel: they are never read.
         present = written[:, None] & (dims < HEAD_DIM)[None, :]
-        scores = tl.dot(query, tl.trans(load_as(addresses, present, query.dtype)), input_precision="ieee") * scale
+        scores = tl.dot(query, tl.trans(load_as(addresses, present, query.dtype)), input_precision="ieee")
         if positions is not None:
             scores = tl.where(keys[None, :] <= positions[:, None], scores, -float("inf"))
         if WINDOW is not None:
             scores = tl.where(keys[None, :] > positions[:, None] - WINDOW, scores, -float("inf"))
 
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+        new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
+        exponents = tl.fma(scores, scale, tl.broadcast_to(-new_peak[:, None], scores.shape))
+        weights, decay = tl.exp2(exponents), tl.exp2(peak - new_peak)
         values = load_as(addresses + BLOCK_SIZE * HEAD_DIM, present, query.dtype)
         weighted = tl.dot(weights.to(values.dtype), values, weighted * decay[:, None], input_precision="ieee")
-        peak, total = new_peak, total * decay + tl.sum(weights, 1)
+        peak, total = new_peak, tl.fma(total, decay, tl.sum(weights, 1))
     return peak, total, weighted
 
 
@@ -235,8 +257,10 @@ def load_as(addresses: tl.tensor, present: tl.tensor, dtype: tl.constexpr) -> tl
 def merge_kernel(
     partials: tl.tensor, log_totals: tl.tensor, result: tl.tensor, splits: int,
     IN_ORDER: tl.constexpr, MOST_SPLITS: tl.constexpr, HEAD_DIM: tl.constexpr, PADDED_DIM: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     """One pair's result: the mean of its splits' results, each weighted by its share of the softmax."""
+    take_turn(EARLY)
     pair, dims = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED_DIM)[None, :]
     if IN_ORDER:
         state = empty_state(1, PADDED_DIM)

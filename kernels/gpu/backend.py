@@ -34,7 +34,7 @@ from .graphs import Graphs, ragged
 from .multiplier import Multiplier
 from .traffic import Traffic
 
-KERNEL_VERSION = 2  # goes up with any change to the bits of a reproducible result
+KERNEL_VERSION = 3  # goes up with any change to the bits of a reproducible result
 
 
 class GpuBackend(Backend):
@@ -93,7 +93,9 @@ class GpuBackend(Backend):
         buffers.send_with(self.driver.send)
         self.multiplier.measuring = self._in_forward = True
         # The largest step shows at once whether memory suffices, and the others reach each shape of product.
-        for size in {rows, min(rows, products.SOME_ROWS), min(rows, products.FEW_ROWS)} - {1}:
+        for size in {min(rows, most) for most in (rows, products.MANY_ROWS, products.SOME_ROWS, products.FEW_ROWS)} - {
+            1
+        }:
             forward(buffers.padded(ragged(size, size, outputs)))
         self._graphs = Graphs(self.driver, forward, buffers, rows, outputs)
         self.multiplier.measuring = self._in_forward = False

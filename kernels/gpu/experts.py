@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..interface import Experts, Matrix
 from .activations import silu
-from .products import SOME_ROWS, fixed_shape
+from .products import SOME_ROWS, small_shape
 
 CHUNK = 1024
 MOST_TURNS = 8  # programs that take turns at the tiles of one expert's pairs
@@ -27,7 +27,7 @@ def mix_experts(x: Tensor, scores: Tensor, experts: Experts, residual: Tensor) -
     group_kernel[(experts.count,)](choices, members, counts, rows, experts.per_row, CHUNK)
 
     def multiply(source: Tensor, matrix: Matrix, pairs_per_row: int) -> Tensor:
-        shape, outputs = fixed_shape(min(rows, SOME_ROWS), x.dtype, matrix.gated), matrix.outputs // experts.count
+        shape, outputs = small_shape(min(rows, SOME_ROWS), x.dtype, matrix.gated), matrix.outputs // experts.count
         result = x.new_empty(choices.numel(), outputs)
         grid = min(triton.cdiv(rows, shape.rows), MOST_TURNS), triton.cdiv(outputs, shape.outputs), experts.count
         expert_kernel[grid](

@@ -29,7 +29,8 @@ class Multiplier:
 
     def _choose(self, x: Tensor | Norm, matrix: Matrix, residual: Tensor | None, dtype: torch.dtype) -> Shape | None:
         source, weights = x.hidden if isinstance(x, Norm) else x, matrix.quantized or [matrix.weight]
-        rows, fixed = len(source), products.fixed_shape(len(source), source.dtype, matrix.gated)
+        rows, card = len(source), self._driver.card
+        fixed = products.fixed_shape(rows, source.dtype, matrix.gated, card)
         if self._reproducible:
             return fixed
         usual = fixed if matrix.quantized else None  # cuBLAS cannot widen 8-bit weights
@@ -39,7 +40,7 @@ class Multiplier:
         kind = triton.next_power_of_2(rows), *((part.shape, part.dtype) for part in weights), dtype, fusions
         if self.measuring and kind not in self.choices:
             trial = partial(_multiply, x, matrix, None if residual is None else residual.clone(), dtype)
-            shapes = [usual, *products.streaming_shapes(source.dtype, matrix.gated)]
+            shapes = dict.fromkeys([usual, *products.streaming_shapes(rows, source.dtype, matrix.gated, card)])
             self.choices[kind] = min(shapes, key=lambda shape: self._driver.seconds(partial(trial, shape)))
         return self.choices.get(kind, usual)
 

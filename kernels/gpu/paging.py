@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..batch import Batch
 from ..interface import HeadNorms
+from .overlap import early, take_turn
 
 HEADS_PER_PROGRAM = 16
 ROTARY_REGISTERS = 168  # left to choose, the assembler may spill to stay within 32
@@ -33,7 +34,7 @@ def rotate_and_cache(qkv: Tensor, rotary: Tensor, pages: Tensor, batch: Batch, n
         qkv, rotary, batch.positions, batch.slots, queries, pages, pool_blocks, *(norms or (None, None, 0.0)),
         QUERY_HEADS=query_heads, KV_HEADS=kv_heads, HEADS=HEADS_PER_PROGRAM, BLOCK_SIZE=block_size,
         HEAD_DIM=head_dim, PADDED_DIM=triton.next_power_of_2(head_dim), TURNED=rotary.shape[1] // 2,
-        maxnreg=ROTARY_REGISTERS,
+        **early(), maxnreg=ROTARY_REGISTERS,
     )  # fmt: skip
     return queries
 
@@ -44,11 +45,13 @@ def rotary_kernel(
     queries: tl.tensor, pages: tl.tensor, pool_blocks: int, query_norm: tl.tensor, key_norm: tl.tensor, epsilon: float,
     QUERY_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEADS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr, HEAD_DIM: tl.constexpr, PADDED_DIM: tl.constexpr, TURNED: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     """Takes HEADS heads of one row, which holds its query heads, then its key heads, then its value heads.
 
     A head is taken as pairs of dimensions, of which the first TURNED rotate. A row whose slot is negative is padding.
     """
+    take_turn(EARLY)
     row, pairs = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED_DIM // 2)[None, :]
     heads = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
     is_query, is_value = heads < QUERY_HEADS, heads >= QUERY_HEADS + KV_HEADS

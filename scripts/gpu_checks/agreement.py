@@ -17,6 +17,7 @@ from .rig import Model, Reply, Rig, Row, Setup, spans_over
 
 REFERENCE = ReferenceBackend(torch.float32)
 ONE_OPERATION, WHOLE_MODEL, FP8 = 0.01, 0.05, 0.07  # limits on `error`; rounding KV to fp8 alone gives up to 0.054
+ROWS, PORTIONS = 520, [slice(1), slice(1, 100), slice(100, None)]  # one for each fixed shape of product
 
 
 def error(actual: Tensor, expected: Tensor) -> float:
@@ -66,10 +67,16 @@ def attention_error(rig: Rig, model: Model, backend: Backend, window: int | None
     return torch.tensor(errors).max().item()
 
 
+def streamed(rig: Rig, gated: bool) -> Iterator[tuple[str, int, products.Shape]]:
+    for rows in (1, 5):
+        for shape in products.streaming_shapes(rows, rig.dtype, gated, rig.card):
+            yield f"in tiles of {shape.rows} x {shape.outputs} x {shape.inputs}", rows, shape
+
+
 def product_rows(rig: Rig, model: Model, plain: Backend, fixed: Backend) -> Iterator[Row]:
     width, inner = model.hidden_size, model.intermediate_size
     for gated in (False, True):
-        x, residual = torch.randn(150, width).to(rig.dtype), torch.randn(150, inner).to(rig.dtype)
+        x, residual = torch.randn(ROWS, width).to(rig.dtype), torch.randn(ROWS, inner).to(rig.dtype)
         weight, scales = (torch.randn(inner << gated, width) / width**0.5).to(rig.dtype), 0.5 + torch.rand(width)
         expected = REFERENCE.linear(REFERENCE.norm(x, scales, 1e-5), Matrix(weight, inner, gated), residual)
         x, residual, scales = x.to(rig.device), residual.to(rig.device), scales.to(rig.device)
@@ -78,15 +85,13 @@ def product_rows(rig: Rig, model: Model, plain: Backend, fixed: Backend) -> Iter
         normed = plain.norm(x, scales, 1e-5)
         whole = fixed.linear(normed, matrix, residual.clone())
         results = {"by cuBLAS": plain.linear(normed, matrix, residual.clone()), "in fixed order": whole}
-        for shape in products.streaming_shapes(rig.dtype, gated):
-            fused = products.with_triton(Norm(x[:5], scales, 1e-5), matrix, residual[:5].clone(), rig.dtype, shape)
-            results[f"streamed {shape.outputs} outputs at a time"] = fused
+        for how, rows, shape in streamed(rig, gated):
+            few = Norm(x[:rows], scales, 1e-5)
+            results[how] = products.with_triton(few, matrix, residual[:rows].clone(), rig.dtype, shape)
         for how, result in results.items():
             yield Row(f"Norm and {name} {how}", error(result, expected[: len(result)]), at_most=ONE_OPERATION)
-        fewer = [fixed.linear(normed[rows], matrix, residual[rows].clone()) for rows in (slice(1), slice(1, 100))]
-        yield Row(
-            f"Fixed-order {name}, few rows against many", error(torch.cat(fewer), whole[:100]), at_most=exact(rig)
-        )
+        fewer = [fixed.linear(normed[rows], matrix, residual[rows].clone()) for rows in PORTIONS]
+        yield Row(f"Fixed-order {name}, few rows against many", error(torch.cat(fewer), whole), at_most=exact(rig))
 
 
 def sampling_rows(rig: Rig, backend: Backend) -> Iterator[Row]:

@@ -7,7 +7,7 @@ import torch
 from splitserve.kernels.gpu import products
 from splitserve.kernels.interface import SCALE_BLOCK, Matrix, Quantized, Scheme
 
-from .agreement import ONE_OPERATION, REFERENCE, error, exact
+from .agreement import ONE_OPERATION, PORTIONS, REFERENCE, ROWS, error, exact, streamed
 from .rig import Rig, Row, Setup
 from .speed import ceilings, first_token_seconds, step_seconds, weight_bytes
 
@@ -20,7 +20,7 @@ def eight_bit_products(rig: Rig) -> Iterator[Row]:
     torch.manual_seed(0)
     fixed, inner = rig.backend(reproducible=True), rig.small.intermediate_size
     width = max(rig.small.hidden_size, 2 * SCALE_BLOCK)
-    x, weight = torch.randn(150, width).to(rig.device, rig.dtype), torch.randn(2 * inner, width) / width**0.5
+    x, weight = torch.randn(ROWS, width).to(rig.device, rig.dtype), torch.randn(2 * inner, width) / width**0.5
     layers = {f"{scheme} by row": fixed.quantize(weight, True, scheme) for scheme in schemes(rig)}
     if by_row := layers.get("fp8 by row"):
         factors = 0.5 + torch.rand(len(weight), width // SCALE_BLOCK, device=rig.device)
@@ -31,11 +31,11 @@ def eight_bit_products(rig: Rig) -> Iterator[Row]:
         matrix = Matrix(torch.empty(0), inner, True, None, layer)
         whole = fixed.linear(x, matrix)
         yield Row(f"Gated product, {name}", error(whole, expected), at_most=ONE_OPERATION)
-        for shape in products.streaming_shapes(rig.dtype, True):
-            streamed = error(products.with_triton(x[:5], matrix, None, rig.dtype, shape), expected[:5])
-            yield Row(f"Gated product, {name}, {shape.outputs} outputs at a time", streamed, at_most=ONE_OPERATION)
-        fewer = torch.cat([fixed.linear(x[rows], matrix) for rows in (slice(1), slice(1, 100))])
-        yield Row(f"Gated product, {name}, few rows against many", error(fewer, whole[:100]), at_most=exact(rig))
+        for how, rows, shape in streamed(rig, True):
+            few = products.with_triton(x[:rows], matrix, None, rig.dtype, shape)
+            yield Row(f"Gated product, {name}, {how}", error(few, expected[:rows]), at_most=ONE_OPERATION)
+        fewer = torch.cat([fixed.linear(x[rows], matrix) for rows in PORTIONS])
+        yield Row(f"Gated product, {name}, few rows against many", error(fewer, whole), at_most=exact(rig))
 
 
 def eight_bit_speed(rig: Rig) -> Iterator[Row]:

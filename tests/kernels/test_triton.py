@@ -132,7 +132,8 @@ def test_reproducible_attention_gives_a_token_equal_bits_in_a_prompt_and_alone(d
     tiles, blocks = paged.batch.tiles, paged.batch.blocks
     # A large batch walks its splits in one program, and a lone token has a program for each.
     crowd = torch.cat([tiles, tiles.new_zeros(3 * card.processors, 4)])
-    together = backend.attend(queries, pages, crowd, blocks, 0.2, window)
+    padded = torch.cat([queries, queries.new_zeros(len(crowd), 128)])  # more rows than tiles, as some tile is long
+    together = backend.attend(padded, pages, crowd, blocks, 0.2, window)
     for row in (0, 29, 30, 69, 70, 99):
         tile = torch.tensor([[0, 1, paged.host_batch.positions[row], tiles[-1 if row >= 70 else 0, 3]]]).to(tiles)
         assert torch.equal(backend.attend(queries[row : row + 1], pages, tile, blocks, 0.2, window)[0], together[row])
@@ -229,14 +230,16 @@ def test_linear(backend, rows, biased, gated, with_residual):
     assert_close(backend, run(backend), run(reference))
 
 
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(5, 272, 70), (1, 2064, 11), (1, 16, 3)])
 @pytest.mark.parametrize("gated", [False, True])
-def test_streaming_products_with_everything_fused(backend, gated):
-    x, residual = (3 * torch.randn(5, 272)).to(backend.dtype), torch.randn(5, 70).to(backend.dtype)
-    weight, bias, scales = (torch.randn(70 << gated, 272) / 30).to(x.dtype), torch.randn(70 << gated), torch.rand(272)
-    expected = reference.linear(reference.norm(x, scales, 2), Matrix(weight, 70, gated, bias), residual)
-    for shape in streaming_shapes(backend.dtype, gated):
+def test_streaming_products_with_everything_fused(backend, gated, rows, inputs, outputs):
+    x, residual = (3 * torch.randn(rows, inputs)).to(backend.dtype), torch.randn(rows, outputs).to(backend.dtype)
+    weight = (torch.randn(outputs << gated, inputs) / (2 * inputs**0.5)).to(x.dtype)
+    bias, scales = torch.randn(outputs << gated), torch.rand(inputs)
+    expected = reference.linear(reference.norm(x, scales, 2), Matrix(weight, outputs, gated, bias), residual)
+    for shape in streaming_shapes(rows, backend.dtype, gated, backend.driver.card):
         hidden, scale, packed, offsets, sums = on_device(x, scales, weight, bias, residual)
-        actual = with_triton(Norm(hidden, scale, 2.0), Matrix(packed, 70, gated, offsets), sums, x.dtype, shape)
+        actual = with_triton(Norm(hidden, scale, 2.0), Matrix(packed, outputs, gated, offsets), sums, x.dtype, shape)
         assert_close(backend, actual, expected)
 
 
@@ -244,11 +247,11 @@ def test_streaming_products_with_everything_fused(backend, gated):
 @even_products()
 def test_reproducible_products_give_a_row_equal_bits_in_any_batch(backend, gated):
     ops = gpu_backend(backend.dtype, reproducible=True)
-    x, weight = torch.randn(150, 80).to(ops.dtype), (torch.randn(70 << gated, 80) / 14).to(ops.dtype)
+    x, weight = torch.randn(520, 144).to(ops.dtype), (torch.randn(70 << gated, 144) / 20).to(ops.dtype)
     matrix = Matrix(ops.pack(weight), 70, gated)
     whole = ops.linear(*on_device(x), matrix)
     assert_close(ops, whole, reference.linear(x, Matrix(weight, 70, gated)))
-    for rows in (slice(149, 150), slice(3, 40), slice(0, 0)):
+    for rows in (slice(149, 150), slice(3, 40), slice(7, 150), slice(0, 0)):
         assert torch.equal(ops.linear(*on_device(x[rows]), matrix), whole[rows])
 
 

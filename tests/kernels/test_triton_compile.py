@@ -22,7 +22,7 @@ JOBS = {
     90: [*BOTH, "Llama-3.1-8B:bfloat16:fp8:fp8-blocks", "Llama-3.1-8B:bfloat16:reproducible:fp8-rows"],
 }
 CAPABILITIES = list(JOBS)
-SHARED_BYTES = 99 << 10  # what a program may have on the smallest cards since the A100
+SHARED_BYTES = {80: 99 << 10, 90: 227 << 10}  # what a program may have on the smallest card that runs the same code
 
 
 def compile_for(capability):
@@ -53,6 +53,7 @@ def test_every_kernel_is_compiled_for_every_model(variants, capability):
     # Our own products apply the gate themselves, and these jobs use no others.
     fused = {(job, "gate_kernel") for job in JOBS[capability] if job.endswith(("reproducible", "-rows", "-blocks"))}
     absent = {(job, kernel) for job in JOBS[capability] if "hybrid" not in job for kernel in HYBRID_KERNELS}
+    absent |= {(job, "row_kernel") for job in JOBS[capability] if "reproducible" in job}
     assert {(variant.job, variant.kernel) for variant in variants} == expected - fused - absent
 
 
@@ -60,8 +61,9 @@ def test_no_batch_needs_a_variant_that_the_warm_up_lacks(variants):
     assert [variant for variant in variants if variant.live] == []
 
 
-def test_every_variant_fits_in_registers_and_shared_memory(variants):
-    assert [variant for variant in variants if variant.spilled_bytes or variant.shared_bytes > SHARED_BYTES] == []
+def test_every_variant_fits_in_registers_and_shared_memory(variants, capability):
+    most = SHARED_BYTES[capability]
+    assert [variant for variant in variants if variant.spilled_bytes or variant.shared_bytes > most] == []
 
 
 def test_products_load_ahead_and_use_tensor_cores_unless_in_float32(variants, capability):

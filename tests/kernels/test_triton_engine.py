@@ -78,8 +78,8 @@ def test_replies_match_the_reference_and_need_only_warm_kernels(model, launches,
         driver = engines.decode.runner._backend.driver
         assert ON_GPU or (driver.replays > 2 and driver.opened == split and engines.decode.receiver.failures == 0)
     assert launches <= warm
-    # Blocks are copied only by a transfer.
-    unused = set(all_kernels()) - HYBRID_KERNELS - {name for name, *_ in launches}
+    # Blocks are copied only by a transfer, and float32 has no kernel for a lone row.
+    unused = set(all_kernels()) - HYBRID_KERNELS - {"row_kernel"} - {name for name, *_ in launches}
     assert ON_GPU or unused == (set() if split else {"copy_kernel"})
 
     for result, expected in zip(results, run_on_reference(model, *REQUESTS), strict=True):

@@ -44,16 +44,18 @@ def test_products_match_the_widened_weights(dtype, gated, kind):
     x, residual, scales = torch.randn(20, INPUTS).to(dtype), torch.randn(20, OUTPUTS).to(dtype), torch.rand(INPUTS)
     actual = ops.linear(x.to(DEVICE), ours, residual.to(DEVICE, copy=True))
     assert error(actual, REFERENCE.linear(x, theirs, residual)) < tolerance
-    for shape in streaming_shapes(dtype, gated):
-        fused = with_triton(Norm(x[:3].to(DEVICE), scales.to(DEVICE), 1e-5), ours, None, dtype, shape)
-        assert error(fused, REFERENCE.linear(REFERENCE.norm(x[:3], scales, 1e-5), theirs)) < tolerance
+    for few in (x[:1], x[:3]):
+        for shape in streaming_shapes(len(few), dtype, gated, ops.driver.card):
+            fused = with_triton(Norm(few.to(DEVICE), scales.to(DEVICE), 1e-5), ours, None, dtype, shape)
+            assert error(fused, REFERENCE.linear(REFERENCE.norm(few, scales, 1e-5), theirs)) < tolerance
 
 
 @pytest.mark.parametrize("kind", ["int8", "fp8-blocks"])
+@pytest.mark.parametrize("gated", [False, True])
 @even_products()
-def test_reproducible_products_give_a_row_equal_bits_in_any_batch(kind):
+def test_reproducible_products_give_a_row_equal_bits_in_any_batch(kind, gated):
     ops = gpu_backend(DTYPES[-1], reproducible=True)
-    matrix, x = matrices(ops, kind, True)[0], torch.randn(150, INPUTS).to(DEVICE, ops.dtype)
+    matrix, x = matrices(ops, kind, gated)[0], torch.randn(520, INPUTS).to(DEVICE, ops.dtype)
     whole = ops.linear(x, matrix)
-    for rows in (slice(149, 150), slice(3, 40)):
+    for rows in (slice(149, 150), slice(3, 40), slice(7, 150)):
         assert torch.equal(ops.linear(x[rows], matrix), whole[rows])

@@ -1,7 +1,6 @@
 """Where the Triton tests run: on the GPU if there is one, and in Triton's interpreter if not."""
 
 import importlib
-import inspect
 import pkgutil
 
 import pytest
@@ -29,14 +28,13 @@ def gpu_backend(dtype=torch.float32, driver=None, **options):
 
 
 def all_kernels():
-    """Every Triton function in the package that is launched on a grid, by name."""
+    """Every Triton function in the package that is launched on a grid, as its name says."""
     triton, package = pytest.importorskip("triton"), importlib.import_module("splitserve.kernels.gpu")
     names = [found.name for found in pkgutil.walk_packages(package.__path__, f"{package.__name__}.")]
     modules = [importlib.import_module(name) for name in names]
-    source = "".join(map(inspect.getsource, modules))
     return {
         name: value
         for module in modules
         for name, value in vars(module).items()
-        if isinstance(value, triton.KernelInterface) and f"{name}[" in source
+        if isinstance(value, triton.KernelInterface) and name.endswith("_kernel")
     }

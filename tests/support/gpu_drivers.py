@@ -36,11 +36,14 @@ def launches_go_to(submit):
 
 
 def even_products():
-    """A tensor core sums every row of a tile alike. The interpreter's BLAS does not, and einsum does."""
+    """A tensor core sums every row of a tile alike, 16 inputs at a time. The interpreter's BLAS does not."""
 
     def dot(builder, left, right, sums, *precision):
-        operands = (np.ascontiguousarray(operand.data, np.float32) for operand in (left, right))
-        return TensorHandle(np.einsum("ik,kj", *operands) + sums.data, sums.dtype.scalar)
+        total = sums.data
+        for start in range(0, len(right.data), 16):
+            pieces = left.data[:, start : start + 16], right.data[start : start + 16]
+            total = total + np.einsum("ik,kj", *(np.ascontiguousarray(piece, np.float32) for piece in pieces))
+        return TensorHandle(total, sums.dtype.scalar)
 
     return mock.patch.object(InterpreterBuilder, "create_dot", dot)
 
