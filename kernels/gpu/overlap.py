@@ -4,8 +4,8 @@ A step of a few rows is a chain of short kernels, and memory would idle at every
 must await the earlier ones in every program, before it reads or writes anything but weights.
 """
 
-# Triton's annotations describe values inside a kernel, not what a launch passes.
-# pyright: reportArgumentType=false, reportCallIssue=false
+# Triton's annotations omit the arguments that its compiler adds, and do not promise a target.
+# pyright: reportCallIssue=false, reportAttributeAccessIssue=false
 
 from functools import cache
 

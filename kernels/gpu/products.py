@@ -7,6 +7,7 @@ of the memory busy.
 
 # Triton's annotations describe values inside a kernel, not what a launch passes.
 # pyright: reportArgumentType=false, reportCallIssue=false, reportOptionalOperand=false
+# pyright: reportAttributeAccessIssue=false, reportReturnType=false
 
 from typing import NamedTuple
 
@@ -107,7 +108,8 @@ def product_kernel(
     x: tl.tensor, scales: tl.tensor, weight: tl.tensor, row_scales: tl.tensor, bias: tl.tensor, result: tl.tensor,
     count: int, epsilon: float,
     INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, GATED: tl.constexpr, ADD: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr, BLOCKS: tl.constexpr, EARLY: tl.constexpr, PRE: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr, BLOCKS: tl.constexpr,
+    EARLY: tl.constexpr, PRE: tl.constexpr,
 ) -> None:  # fmt: skip
     """With a norm's `scales`, a row's root mean square is gathered along the way and divided out at the end.
 
@@ -154,7 +156,8 @@ def row_kernel(
     x: tl.tensor, scales: tl.tensor, weight: tl.tensor, row_scales: tl.tensor, bias: tl.tensor, result: tl.tensor,
     count: int, epsilon: float,
     INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, GATED: tl.constexpr, ADD: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr, BLOCKS: tl.constexpr, EARLY: tl.constexpr, PRE: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr, BLOCKS: tl.constexpr,
+    EARLY: tl.constexpr, PRE: tl.constexpr,
 ) -> None:  # fmt: skip
     """The same for one row. Weights are loaded a step ahead, the first while earlier kernels still run.
 

@@ -6,7 +6,7 @@ sampling starts with heats: a program for each chunk names its likeliest token a
 """
 
 # Triton's annotations describe values inside a kernel, not what a launch passes.
-# pyright: reportArgumentType=false, reportCallIssue=false, reportReturnType=false
+# pyright: reportArgumentType=false, reportCallIssue=false, reportReturnType=false, reportGeneralTypeIssues=false
 
 import torch
 import triton
