@@ -49,12 +49,11 @@ def shapes(group: int, padded_dim: int, dtype: torch.dtype, fp8: bool, card: Car
         return Shape(fewest, 16, 8, 255), Shape(32 if padded_dim <= 128 else 16, 16, 8, 255)
     if padded_dim > 128:
         return Shape(fewest, 32, 4), Shape(64, 32, 8)
-    # Hopper's tensor cores read keys and values from shared memory; others need them in registers.
+    # Hopper's tensor cores read keys and values from shared memory, which leaves registers for two programs at once.
     keys = 64 if card.generation == 9 or padded_dim <= 64 else 32
+    registers = 128 if card.generation == 9 and not fp8 else None
     narrow = Shape(fewest, 64, 4, 200 if fp8 else 128)  # fp8 is widened in registers
-    return narrow, Shape(
-        min(128, TILE_ROWS * triton.next_power_of_2(group)), keys, 8, 128 if not fp8 and card.generation == 9 else None
-    )
+    return narrow, Shape(min(128, TILE_ROWS * triton.next_power_of_2(group)), keys, 8, registers)
 
 
 def fixed_shape(group: int, padded_dim: int, dtype: torch.dtype, card: Card) -> Shape:

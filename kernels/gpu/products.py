@@ -22,7 +22,6 @@ from .driver import Card
 from .overlap import admit_next, await_earlier, early
 
 FEW_ROWS, SOME_ROWS, MANY_ROWS = 16, 128, 512
-PRE = True
 MOST_REGISTERS = 255  # left to choose, the assembler may spill to fit more programs
 BLOCK = tl.constexpr(SCALE_BLOCK)
 BAND = tl.constexpr(8)  # row tiles that run together, so that the L2 cache serves both operands
@@ -97,7 +96,7 @@ def with_triton(x: Tensor | Norm, matrix: Matrix, residual: Tensor | None, dtype
     kernel[(triton.cdiv(rows, shape.rows) * triton.cdiv(matrix.outputs, shape.outputs),)](
         source, scales, weight, row_scales, matrix.bias, result, rows, epsilon,
         INPUTS=inputs, OUTPUTS=matrix.outputs, GATED=matrix.gated, ADD=residual is not None,
-        ROWS=shape.rows, COLUMNS=shape.outputs, STEP=step, BLOCKS=blocks, **early(), PRE=PRE,
+        ROWS=shape.rows, COLUMNS=shape.outputs, STEP=step, BLOCKS=blocks, **early(),
         num_warps=shape.warps, num_stages=shape.stages, enable_fp_fusion=shape.rows == 1, maxnreg=MOST_REGISTERS,
     )  # fmt: skip
     return result
@@ -108,8 +107,7 @@ def product_kernel(
     x: tl.tensor, scales: tl.tensor, weight: tl.tensor, row_scales: tl.tensor, bias: tl.tensor, result: tl.tensor,
     count: int, epsilon: float,
     INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, GATED: tl.constexpr, ADD: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr, BLOCKS: tl.constexpr,
-    EARLY: tl.constexpr, PRE: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr, BLOCKS: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     """With a norm's `scales`, a row's root mean square is gathered along the way and divided out at the end.
 
@@ -156,8 +154,7 @@ def row_kernel(
     x: tl.tensor, scales: tl.tensor, weight: tl.tensor, row_scales: tl.tensor, bias: tl.tensor, result: tl.tensor,
     count: int, epsilon: float,
     INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, GATED: tl.constexpr, ADD: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr, BLOCKS: tl.constexpr,
-    EARLY: tl.constexpr, PRE: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr, BLOCKS: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     """The same for one row. Weights are loaded a step ahead, the first while earlier kernels still run.
 
@@ -185,18 +182,12 @@ def row_kernel(
             values *= tl.load(scales + inputs, inputs < INPUTS, 0.0)
         block, more = columns * BLOCKS + (start + runs) // BLOCK, has_column & (inputs + STEP < INPUTS)
         present = has_column & (start + runs < INPUTS)
-        if not PRE:
-            codes = tl.load(weight + start, has_column & (inputs < INPUTS), 0.0)
-            if GATED:
-                up_codes = tl.load(up_weight + start, has_column & (inputs < INPUTS), 0.0)
         sums += _widen(_run_sums(codes, values), row_scales, block, present, BLOCKS, tl.float32)
-        if PRE:
-            codes = tl.load(weight + (start + STEP), more, 0.0)
+        codes = tl.load(weight + (start + STEP), more, 0.0)
         if GATED:
             block += OUTPUTS * BLOCKS
             ups += _widen(_run_sums(up_codes, values), row_scales, block, present, BLOCKS, tl.float32)
-            if PRE:
-                up_codes = tl.load(up_weight + (start + STEP), more, 0.0)
+            up_codes = tl.load(up_weight + (start + STEP), more, 0.0)
 
     factors = None if scales is None else tl.rsqrt(tl.sum(squares, 0, keep_dims=True) / INPUTS + epsilon)
     sums, ups = tl.sum(sums, 0, keep_dims=True), tl.sum(ups, 0, keep_dims=True)
