@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import select
 import shutil
 import signal
 import socket
@@ -169,13 +170,13 @@ def test_refused_bodies_are_counted_by_code(plain, content, expected):
 
 
 def test_open_bodies_share_one_budget_and_give_it_back(plain):
-    def status():
-        return plain.http.post("/nowhere", content=b" " * 900_000).status_code
-
-    with socket.create_connection(("127.0.0.1", plain.port)) as slow:
-        slow.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: 1000000\r\n\r\n" + b" " * 900_000)
-        wait_for(lambda: status() == 429)
-    wait_for(lambda: status() == 404)
+    body, address = b" " * 900_000, ("127.0.0.1", plain.port)
+    with socket.create_connection(address, 10) as first, socket.create_connection(address, 10) as second:
+        for upload in (first, second):
+            upload.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: 1000000\r\n\r\n" + body)
+        answered, _, _ = select.select([first, second], [], [], 10)  # whichever crosses the limit
+        assert answered and answered[0].recv(12) == b"HTTP/1.1 429"
+    wait_for(lambda: plain.http.post("/nowhere", content=body).status_code == 404)
 
 
 def test_the_head_of_a_request_is_bounded(plain):

@@ -71,6 +71,8 @@ def free_drafts(monkeypatch):
     """Takes the clock, and whatever else runs on this machine, out of the decision."""
     monkeypatch.setattr(Costs, "estimate", lambda self, streams, rows: np.full(len(rows), float(len(rows) > 1)))
     monkeypatch.setattr(CpuBackend, "crowded", False)
+    # Whether streams start together depends on transfers and grammars, and these replies are too short to await calm.
+    monkeypatch.setattr("splitserve.engine.speculation.speculator.CALM_STEPS", 1)
 
 
 def plain(folder, requests=REQUESTS):
@@ -95,9 +97,7 @@ def expected(tiny_model):
     ],
     ids=["few tokens", "few outputs", "overlapped and short of blocks", "short of blocks"],
 )
-def test_right_and_wrong_drafts(tiny_model, expected, settings, monkeypatch):
-    # These replies are too short to wait for calm, and when the one with a grammar starts depends on the clock.
-    monkeypatch.setattr("splitserve.engine.speculation.speculator.CALM_STEPS", 1)
+def test_right_and_wrong_drafts(tiny_model, expected, settings):
     with Engines(tiny_model, **settings) as engines:
         speculator = engines.decode.speculator
         speculator.proposers[:] = [Oracle(REQUESTS, expected)]
