@@ -4,4 +4,5 @@
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 scripts/install.sh dev
+unset PYTHONDONTWRITEBYTECODE # or each process that a test starts compiles torch and transformers again
 exec .venv/bin/python -P -m pytest "$@"
