@@ -22,7 +22,6 @@ class Routers:
             if not found:
                 log.warning("%s does not resolve yet", address)
         self._links: dict[str, RouterLink] = {}
-        self._aliases: dict[str, str] = {}  # a router's further addresses, each with that router's epoch
         self._due = 0.0
         self.refresh()
         threading.Thread(target=self._keep_looking, name="look-up", daemon=True).start()
@@ -36,18 +35,10 @@ class Routers:
             return
         self._due = time.monotonic() + HEARTBEAT_SECONDS
         listed = {address for found in self._found.values() for address in found}
-        joined: set[str] = set()
-        for address, link in list(self._links.items()):
-            if link.epoch is None:
-                if address not in listed:
-                    self._links.pop(address).socket.close()
-            elif link.epoch in joined:  # the router would take each link's heartbeat for a new connection
-                self._aliases[address] = link.epoch
+        for address in self._links.keys() - listed:
+            if self._links[address].epoch is None:
                 self._links.pop(address).socket.close()
-            else:
-                joined.add(link.epoch)
-        self._aliases = {address: epoch for address, epoch in self._aliases.items() if epoch in joined}
-        for address in listed - self._links.keys() - self._aliases.keys():
+        for address in listed - self._links.keys():
             self._links[address] = RouterLink(address, self._sockets.dial(address, queue=False), self._timeout)
 
     def _keep_looking(self) -> None:

@@ -128,8 +128,10 @@ class Router:
             log.warning("refused worker %s: %s", info.id, reason)
             self._send(peer, Refuse(reason))
             return
-        self._send(peer, self._acknowledge)
         former = self.workers.named(info.id)
+        if former is not None and self._link.send(former.peer, self._acknowledge):
+            return  # the worker knows this router by several addresses; unanswered, this link is a spare
+        self._send(peer, self._acknowledge)
         self.workers.add(Worker(peer, info, heartbeat.status))
         log.info("%s worker %s joined from %s, pid %d", role, info.id, info.host, info.pid)
         if not self.workers.same_arithmetic:

@@ -8,7 +8,6 @@ import pytest
 
 from splitserve.configs.errors import StartupError
 from splitserve.engine.protocol.addresses import look_up
-from splitserve.engine.protocol.messages import HEARTBEAT_SECONDS
 from splitserve.engine.routers import LOOK_UP_SECONDS
 from support.cluster import SPLITSERVE, START_SECONDS, Cluster, wait_for
 
@@ -76,11 +75,9 @@ def test_workers_follow_a_name_to_every_router_on_ipv6(tiny_model, network, ques
 
         network.publish(routers=[second_host.ipv6, second_alias])
         time.sleep(LOOK_UP_SECONDS + 1)
-        joins = second.router.log.count("joined from")
         with first_host.entered():
             assert questions.ask(first, 1) == questions.answers[1]
-        time.sleep(4 * HEARTBEAT_SECONDS)
-        assert second.router.log.count("joined from") == joins, "two addresses of one router make one link"
+        assert second.router.log.count("joined from") == 2, "a worker joins once, though it has two addresses to dial"
 
 
 @pytest.mark.parametrize("address", ["tcp://host", "tcp://:1", "tcp://host:port", "tcp://[::1:1", "tcp://a..b:1"])

@@ -1,11 +1,14 @@
 import asyncio
 import random
 import time
+from contextlib import closing
 
+import msgspec
 import pytest
 
 from splitserve.configs.settings import LinkConfig
-from splitserve.engine.protocol.messages import Drain, Output, Report, SetRole
+from splitserve.engine.protocol.messages import Abort, Drain, Heartbeat, Output, Report, SetRole, Status, ToWorker
+from splitserve.engine.protocol.sockets import Sockets
 from splitserve.router.errors import Unavailable
 from splitserve.router.jobs import MAX_IDLE_MOVES
 from support.routing import Rig, asynchronous, read_tokens, request, until
@@ -142,6 +145,21 @@ async def test_a_remade_connection_resumes_the_workers_requests():
         assert await read_tokens(stream) == WHOLE[3:]
         assert len(rig.router.workers) == 1
         await until(lambda: worker.submits[0].ticket in worker.aborts)
+
+
+@asynchronous
+async def test_a_workers_second_connection_disturbs_nothing():
+    async with Rig() as rig:
+        worker, stream = await begun(rig)
+        with closing(Sockets(LinkConfig())) as sockets:
+            spare = sockets.dial(rig.router.address)
+            for message in (Heartbeat(worker.info, Status("mixed", False)), Report([Output(77, 0, [1])])):
+                spare.send(msgspec.msgpack.encode(message))
+            await until(lambda: spare.poll(0))
+            assert msgspec.msgpack.decode(spare.recv(), type=ToWorker) == Abort(77)  # and no acknowledgement before it
+        worker.hold_at = None
+        assert await read_tokens(stream) == WHOLE[3:]
+        assert len(worker.submits) == 1
 
 
 @asynchronous
